@@ -1,0 +1,80 @@
+"""JSON from a sender who may be hostile."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import accumulate
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Buffer = bytes | bytearray | memoryview
+
+MAX_DIGITS = 4300  # CPython's own default: it will not print a longer integer
+_MAX_NESTING = 320
+_MAX_CONTAINERS = 1_000_000  # three bytes of JSON make a list of 56
+
+_STRING = re.compile(rb'"[^"]*"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+
+
+class Malformed(ValueError):
+    """The data breaks the format or its bounds."""
+
+
+def parse_json(data: Buffer) -> Any:
+    """Parse in time and memory that are linear in the size, or raise `Malformed`."""
+    data = bytes(data)
+    _check_containers(data)
+    try:
+        text = data.decode("utf-8", "surrogatepass")
+        return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=_short_int)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"invalid JSON: {error}") from None
+
+
+def dump_json(document: Any) -> bytes:
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
+
+
+def expect(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise Malformed(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def is_printable(text: str) -> bool:
+    """Whether the text is free of lone surrogates, which crash whoever writes it out."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def _check_containers(data: bytes) -> None:
+    if data.count(b"[") + data.count(b"{") <= _MAX_NESTING:
+        return
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = _STRING.sub(b"", unescaped).translate(None, _NOT_BRACKETS)
+    if len(brackets) > 2 * _MAX_CONTAINERS:
+        raise Malformed(f"more than {_MAX_CONTAINERS:,} containers")
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > _MAX_NESTING:
+        raise Malformed("nested too deeply")
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise Malformed("a key is repeated")
+    return result
+
+
+def _short_int(digits: str) -> int:
+    if len(digits.lstrip("-")) > MAX_DIGITS:
+        raise Malformed(f"an integer has more than {MAX_DIGITS} digits")
+    return int(digits)
