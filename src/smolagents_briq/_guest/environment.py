@@ -1,0 +1,94 @@
+"""The kernel's Python: a private virtual environment that also sees the base interpreter's packages.
+
+Whatever is installed, by us or by the code, lands in it, and the base is never changed.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shutil
+import site
+import sys
+import venv
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+_PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
+
+
+class Environment:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self._root = home / "python"
+        self.python = str(self._root / "bin" / "python")
+        if not (self._root / "bin" / "pip").exists():
+            self._create()
+        self.site = self._find_site()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "MPLBACKEND": "module://briq_figures",
+            **os.environ,
+            "PATH": f"{self._root / 'bin'}:{os.environ.get('PATH', os.defpath)}",
+            "VIRTUAL_ENV": str(self._root),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def has_module(self, name: str) -> bool:
+        importlib.invalidate_caches()
+        return PathFinder.find_spec(name, self._path()) is not None
+
+    def versions(self) -> dict[str, str]:
+        from importlib.metadata import distributions
+
+        found = reversed(list(distributions(path=self._path())))
+        return {str(each.name).lower(): each.version for each in found if each.name}
+
+    def satisfies(self, requirement: str) -> bool:
+        """Whether it is known to be met. When in doubt, the installer decides."""
+        from importlib.metadata import distributions
+
+        try:
+            parsed = _parse(requirement)
+        except (ImportError, ValueError):  # no parser yet, or a path
+            return False
+        if parsed.url or parsed.extras:
+            return False
+        for present in distributions(name=parsed.name, path=self._path()):
+            return bool(parsed.specifier.contains(present.version, prereleases=True))
+        return False
+
+    def lend_to_supervisor(self) -> None:
+        """Let us import the jupyter_client that set-up installed. What the code installs later stays out."""
+        if "jupyter_client" not in sys.modules and any(self.site.glob("*.dist-info")):
+            sys.path.insert(0, str(self.site))
+
+    def _path(self) -> list[str]:
+        return [str(self.site), *sys.path]
+
+    def _find_site(self) -> Path:
+        return next(self._root.glob("lib/*/site-packages"))
+
+    def _create(self) -> None:
+        venv.EnvBuilder(symlinks=True).create(self._root)
+        bases = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+        lines = [f"import site; site.addsitedir({base!a})\n" for base in bases]
+        (self._find_site() / "base.pth").write_text("".join(lines))
+        # Here the code's child processes find it too.
+        shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
+        if Path(sys.prefix, "pip.conf").exists():
+            shutil.copy(Path(sys.prefix, "pip.conf"), self._root)
+        pip = self._root / "bin" / "pip"
+        pip.write_text(_PIP_SCRIPT)
+        pip.chmod(0o755)
+
+
+def _parse(requirement: str) -> Any:
+    try:
+        module = importlib.import_module("packaging.requirements")
+    except ImportError:
+        module = importlib.import_module("pip._vendor.packaging.requirements")
+    return module.Requirement(requirement)

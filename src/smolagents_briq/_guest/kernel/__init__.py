@@ -1,0 +1,1 @@
+"""What runs in the Jupyter kernel, beside the untrusted code."""

@@ -1,0 +1,131 @@
+"""Running one action, and putting back what it must not leave changed."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import importlib
+import inspect
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+from IPython.lib.pretty import pretty
+
+from ..._wire.messages import STOP_GRACE, Reply
+from ..._wire.parsing import printable
+from ..._wire.values import TooLarge
+from . import coroutines, tracebacks
+from .answers import Answers, let_answers_through
+from .interrupts import interruptible
+from .streams import Streams
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+
+class Actions:
+    def __init__(self, shell: Any, answers: Answers) -> None:
+        self._shell = shell
+        self._answers = answers
+        self._count = 0
+        self._loop = asyncio.new_event_loop()  # one for all actions, so what is bound to it stays usable
+        self._streams = Streams()
+        _make_plain(shell)
+
+    def run(self, source: str) -> Reply:
+        self._count += 1
+        self._answers.recorded = None
+        if self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        importlib.invalidate_caches()  # for what was installed or uploaded since
+        pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
+        threads, tasks = set(threading.enumerate()), asyncio.all_tasks(self._loop)
+        with interruptible() as interrupts:
+            try:
+                value = self._evaluate(source)
+                reply = Reply("ok", result=None if value is None else printable(pretty(value)))
+                interrupts.is_open = False
+            except BaseException as error:
+                interrupts.is_open = False
+                sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+                if os.getpid() != pid:
+                    os._exit(_exit_status(error))
+                name = "OutputLimitError" if isinstance(error, TooLarge) else type(error).__name__
+                reply = Reply("error", name=printable(name)[:200], result=tracebacks.describe(error))
+        if os.getpid() != pid:  # a fork that ran on to the end of the action
+            os._exit(0)
+        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+        self._streams.restore()
+        if self._answers.recorded is not None:
+            reply = Reply("final", body=self._answers.recorded)
+        if (interrupts.arrived or reply.name == "KeyboardInterrupt") and not self._end(threads, tasks):
+            return replace(reply, kernel_lost=True)
+        return reply
+
+    def _evaluate(self, source: str) -> object:
+        filename = f"<action {self._count}>"
+        source, tree = self._parse(source, filename)
+        let_answers_through(tree)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        codes = [compile(tree, filename, "exec", _FLAGS, dont_inherit=True)]
+        if isinstance(last, ast.Expr):
+            codes.append(compile(ast.Expression(last.value), filename, "eval", _FLAGS, dont_inherit=True))
+        self._source = tracebacks.remember(source, filename, codes)
+        if any(map(_awaits, codes)):
+            return coroutines.run_top_level(self._loop, self._evaluate_async(codes))
+        return [eval(code, self._shell.user_ns) for code in codes][-1]
+
+    async def _evaluate_async(self, codes: list[CodeType]) -> object:
+        for code in codes:
+            value = eval(code, self._shell.user_ns)
+            if _awaits(code):
+                value = await value
+        return value
+
+    def _parse(self, source: str, filename: str) -> tuple[str, ast.Module]:
+        try:
+            return source, ast.parse(source, filename)
+        except SyntaxError:
+            with suppress(Exception):  # IPython's `!command` and `%magic`, only where it is not Python
+                transformed = self._shell.transform_cell(source)
+                return transformed, ast.parse(transformed, filename)
+            raise
+
+    def _end(self, threads: set[threading.Thread], tasks: set[asyncio.Task[Any]]) -> bool:
+        """End what an interrupted action started, and tell whether all of it has ended."""
+        deadline = time.monotonic() + STOP_GRACE / 4
+        started = asyncio.all_tasks(self._loop) - tasks
+        if started and not self._loop.is_closed():
+            for task in started:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(started, timeout=STOP_GRACE / 4))
+        for thread in set(threading.enumerate()) - threads:
+            with suppress(RuntimeError, AssertionError):  # one that C code started cannot be joined
+                thread.join(max(0, deadline - time.monotonic()))
+        return all(task.done() for task in started) and set(threading.enumerate()) <= threads
+
+
+def _awaits(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_COROUTINE)
+
+
+def _exit_status(error: BaseException) -> int:
+    return (error.code or 0) if isinstance(error, SystemExit) and isinstance(error.code, int | None) else 1
+
+
+def _make_plain(shell: Any) -> None:
+    """Take out of IPython what a script does not have, and what needs a notebook."""
+    for name in ("exit", "quit", "open"):
+        shell.user_ns.pop(name, None)
+    shell.system = shell.system_raw
+    shell.enable_matplotlib = lambda gui=None: (None, "agg")
+    shell.display_formatter.active_types = ["text/plain"]
+    shell.display_pub.publish = lambda data, *args, **kwargs: print(data.get("text/plain", ""))
+    shell._showtraceback = lambda kind, error, lines: print(f"{kind.__name__}: {error}")
+    sys.breakpointhook = lambda *args, **kwargs: None

@@ -1,0 +1,77 @@
+"""Calls from an action to the tools that stay on the host."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from ..._wire import messages
+from ..._wire.decoder import Decoder
+from ..._wire.messages import Reply, Request
+from ..._wire.values import Allowance
+from .answers import encode_for_host
+
+
+class HostCalls:
+    def __init__(self, supervisor: socket.socket) -> None:
+        supervisor.set_inheritable(False)
+        supervisor.setblocking(True)
+        self.allowance = Allowance()
+        self.max_calls = 0
+        self._supervisor = supervisor
+        self._pid = os.getpid()
+        self._action: int | None = None
+        self._calls = 0
+        # Its one thread takes calls in turn, and no KeyboardInterrupt can cut it off mid-message.
+        self._courier = ThreadPoolExecutor(1)
+        self._courier.submit(threading.current_thread)  # started now, it is not taken for an action's
+
+    @contextmanager
+    def open_for(self, action: int) -> Iterator[None]:
+        self._action, self._calls = action, 0
+        try:
+            yield
+        finally:
+            self._action = None
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"{name} runs on the host, which a child process cannot call. Use threads.")
+        arguments = encode_for_host([list(args), kwargs], f"In the call of {name}, argument", self.allowance)
+        answer = self._courier.submit(self._exchange, self._action, name, arguments).result()
+        if answer.op == "stop":
+            raise KeyboardInterrupt
+        if "error" in answer.args:
+            raise _rebuild(*answer.args["error"])
+        return Decoder(Allowance()).decode(answer.body)
+
+    def _exchange(self, action: int | None, name: str, arguments: bytes) -> Request:
+        if action is None or action != self._action:
+            raise RuntimeError(f"{name} runs on the host, which can be called only while an action runs.")
+        if self._calls >= self.max_calls:
+            raise RuntimeError(
+                f"An action may call host tools {self.max_calls:,} times (host_tool_calls). "
+                "Go on in the next action."
+            )
+        self._calls += 1
+        messages.send(self._supervisor, Reply("calling", id=action, name=name, body=arguments))
+        return messages.unpack_request(messages.receive(self._supervisor))
+
+
+def _rebuild(name: str, base_name: str, message: str, *args: object) -> BaseException:
+    """An exception with the host's name and text, which its nearest built-in class catches."""
+    base: type[Exception] = getattr(builtins, base_name, Exception)
+    try:
+        error = base(*(args or [message]))
+        if name == base_name and str(error) == message:
+            return error
+    except TypeError:  # such as UnicodeDecodeError, whose arguments did not all travel
+        base = ValueError if issubclass(base, ValueError) else Exception
+    stand_in: type[Exception] = type(name, (base,), {"__str__": lambda _: message, "__module__": "builtins"})
+    return stand_in(*(args or [message]))

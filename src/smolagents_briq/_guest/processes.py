@@ -1,0 +1,103 @@
+"""Finding, limiting and ending processes: by /proc and prctl on Linux, by `ps` elsewhere."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
+_HAS_PROC = os.path.exists("/proc/self/stat")
+_KILL_ROUNDS = 50
+
+
+def become_supervisor() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
+    if os.getpid() == 1:
+        _prctl(_PR_SET_DUMPABLE, 0)  # the code cannot trace us, or reach our descriptors
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def limit(memory_mb: int, processes: int = 0) -> None:
+    """Lower the hard limits for good. Zero leaves one as it is."""
+    for kind, value in ((resource.RLIMIT_AS, memory_mb * 2**20), (resource.RLIMIT_NPROC, processes)):
+        if value:
+            with suppress(ValueError):  # it is lower already, or this is macOS
+                resource.setrlimit(kind, (value, value))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def running() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if _HAS_PROC else set(_parents())
+
+
+def descendants(root: int, spared: Collection[int] = ()) -> list[int]:
+    """The live processes below the root, without the spared ones and theirs."""
+    children: dict[int, list[int]] = {}
+    for pid, parent in _parents().items():
+        if pid not in spared:
+            children.setdefault(parent, []).append(pid)
+    found = [root]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found[1:]
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_descendants(root: int, spared: Collection[int] = (), but: int = 0) -> None:
+    """Kill them until none is left, since they may fork meanwhile. `but` is left, and its children are not."""
+    for _ in range(_KILL_ROUNDS):
+        victims = [pid for pid in descendants(root, spared) if pid != but]
+        if not victims:
+            return
+        send_signal(victims, signal.SIGKILL)
+
+
+def kill_session(leader: int) -> None:
+    for pid in running():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader:
+                kill_descendants(pid)
+                os.kill(pid, signal.SIGKILL)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {member.value: member.name for member in signal.Signals}
+    hint = ", perhaps for want of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({names.get(-status, 'unnamed')}){hint}"
+
+
+def _parents() -> dict[int, int]:
+    if not _HAS_PROC:
+        table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat=,comm="], capture_output=True).stdout
+        rows = [line.split() for line in table.splitlines()]
+        return {int(row[0]): int(row[1]) for row in rows if row[2][:1] != b"Z" and row[-1] != b"ps"}
+    parents = {}
+    for pid in running():
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            state, parent, *_ = file.read().rpartition(b")")[2].split()
+            if state != b"Z":
+                parents[pid] = int(parent)
+    return parents
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        with suppress(ImportError):  # some builds of Python lack ctypes
+            import ctypes
+
+            ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
