@@ -1,0 +1,48 @@
+"""Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
+
+from ._agents import run_agent, stop_when_poisoned, stream_agent
+from ._backends.briq import BriqBackend
+from ._backends.local import LocalBackend
+from ._blocking import BriqExecutor
+from ._errors import (
+    CodeError,
+    ExecutionInterrupted,
+    ExecutionTimeout,
+    ExecutorError,
+    ExecutorUnusable,
+    KernelDied,
+    OutputLimitError,
+    PoolTimeout,
+    ProtocolError,
+    SetupError,
+    TransportError,
+)
+from ._executor import AsyncBriqExecutor
+from ._lifecycle import Lifecycle
+from ._limits import Limits
+from ._pool import ExecutorPool, PoolStats
+
+__all__ = [
+    "AsyncBriqExecutor",
+    "BriqBackend",
+    "BriqExecutor",
+    "CodeError",
+    "ExecutionInterrupted",
+    "ExecutionTimeout",
+    "ExecutorError",
+    "ExecutorPool",
+    "ExecutorUnusable",
+    "KernelDied",
+    "Lifecycle",
+    "Limits",
+    "LocalBackend",
+    "OutputLimitError",
+    "PoolStats",
+    "PoolTimeout",
+    "ProtocolError",
+    "SetupError",
+    "TransportError",
+    "run_agent",
+    "stop_when_poisoned",
+    "stream_agent",
+]

@@ -1,0 +1,269 @@
+"""A pool of warm sandboxes, each of which serves one lease.
+
+All bookkeeping is in plain methods on the event loop, with no await; `_balance` runs after each change.
+The slow work is in detached tasks, so the pool owns no task group and any task may leave what another entered.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import anyio
+import anyio.lowlevel
+
+from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, raise_with_cleanup
+from ._executor import AsyncBriqExecutor
+from ._lifecycle import Lifecycle
+from ._limits import check_count, check_seconds
+from ._telemetry import logger
+from ._threads import Detached, Loop, wait_shielded
+
+_FIRST_BACKOFF = 0.2
+_LONGEST_BACKOFF = 15.0
+
+
+class PoolStats(NamedTuple):
+    """How many sandboxes are in each phase, and how many callers are waiting for one."""
+
+    starting: int
+    warm: int
+    leased: int
+    closing: int
+    waiting: int
+
+
+@dataclass(eq=False)
+class _Waiter:
+    served: anyio.Event = field(default_factory=anyio.Event)
+    outcome: AsyncBriqExecutor | Exception | None = None
+
+    def serve(self, outcome: AsyncBriqExecutor | Exception) -> None:
+        self.outcome = outcome
+        self.served.set()
+
+
+class ExecutorPool:
+    """Keeps `warm` executors started, and never lets more than `limit` sandboxes exist.
+
+    `factory` returns a new, unstarted `AsyncBriqExecutor`. Use the pool with `async with`: leaving it destroys
+    every sandbox, leased ones too, and raises the errors of those that it could not (several in a group).
+
+    The constructor raises `TypeError` or `ValueError` for a bad argument.
+    """
+
+    def __init__(self, factory: Callable[[], AsyncBriqExecutor], *, warm: int, limit: int) -> None:
+        if not callable(factory) or isinstance(factory, AsyncBriqExecutor):
+            raise TypeError("factory must be a function that returns a new AsyncBriqExecutor")
+        self._factory = factory
+        self._warm_target = check_count("warm", warm, least=0)
+        self._limit = check_count("limit", limit, least=max(1, warm))
+        self._starting: set[AsyncBriqExecutor] = set()
+        self._warm: deque[AsyncBriqExecutor] = deque()
+        self._leased: set[AsyncBriqExecutor] = set()
+        self._closing: set[AsyncBriqExecutor] = set()
+        self._waiters: deque[_Waiter] = deque()
+        self._tasks: set[Detached[None]] = set()
+        self._backoff = 0.0
+        self._is_backing_off = False
+        self._last_failure: Exception | None = None
+        self._loop: Loop | None = None
+        self._is_closed = False
+
+    def stats(self) -> PoolStats:
+        """The present counts. Never raises."""
+        return PoolStats(*map(len, (self._starting, self._warm, self._leased, self._closing, self._waiters)))
+
+    def lease(self, timeout: float | None = None) -> AbstractAsyncContextManager[AsyncBriqExecutor]:
+        """`async with pool.lease() as executor`: a ready executor, which is destroyed afterwards.
+
+        Callers are served in order. Raises `PoolTimeout` after waiting `timeout` seconds, the error of a
+        start that failed meanwhile, or `ExecutorUnusable` if the pool is not open.
+        """
+        return self._lease(math.inf if timeout is None else timeout and check_seconds("timeout", timeout))
+
+    async def __aenter__(self) -> Self:
+        if self._loop is not None:
+            raise ExecutorUnusable("This pool has been opened before. Make a new one.")
+        self._loop = Loop()
+        self._context = contextvars.copy_context()  # a start belongs to no one caller
+        self._balance()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_closed = True
+        while self._waiters:
+            self._waiters.popleft().serve(_not_open())
+        self._closing.update(self._starting, self._warm, self._leased)
+        for phase in (self._starting, self._warm, self._leased):
+            phase.clear()
+        closes = {executor: executor._begin_close() for executor in self._closing}
+        tasks = list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        failures = []
+        for executor, destroying in closes.items():
+            try:
+                await executor._tenure.see_through(destroying, shield=True)
+                self._closing.discard(executor)
+            except Exception as failure:
+                failures.append(failure)
+        for task in tasks:
+            await wait_shielded(task.future, 5)
+        if failures:
+            several = ExceptionGroup("some of the pool's sandboxes may still exist", failures)
+            raise_with_cleanup(error, several if len(failures) > 1 else failures[0])
+
+    @asynccontextmanager
+    async def _lease(self, timeout: float) -> AsyncIterator[AsyncBriqExecutor]:
+        executor = await self._acquire(timeout)
+        try:
+            yield executor
+        finally:
+            self._retire(executor)
+            with suppress(Exception):  # it has been logged, and the pool goes on trying
+                await executor._close_after(None)
+                self._forget(executor)
+
+    async def _acquire(self, timeout: float) -> AsyncBriqExecutor:
+        await anyio.lowlevel.checkpoint()
+        deadline = anyio.current_time() + timeout
+        join = self._waiters.append
+        while True:
+            if self._loop is None or self._is_closed:
+                raise _not_open()
+            waiter = _Waiter()
+            join(waiter)
+            executor = await self._wait_for_turn(waiter, deadline)
+            try:
+                with suppress(ExecutorError):
+                    if await executor._is_alive() and not self._is_closed:
+                        return executor
+            except BaseException:
+                self._put_back(executor)
+                raise
+            logger.info("Sandbox %s was lost while warm, and is being replaced", executor._sandbox.label)
+            self._retire(executor)
+            join = self._waiters.appendleft  # it keeps its place
+
+    async def _wait_for_turn(self, waiter: _Waiter, deadline: float) -> AsyncBriqExecutor:
+        self._balance()
+        try:
+            with anyio.CancelScope(deadline=deadline):
+                if waiter.outcome is None:
+                    await waiter.served.wait()
+        except BaseException:
+            if isinstance(waiter.outcome, AsyncBriqExecutor):
+                self._put_back(waiter.outcome)
+            raise
+        finally:
+            if waiter.outcome is None:
+                self._waiters.remove(waiter)
+        if waiter.outcome is None:
+            raise PoolTimeout(f"No sandbox became free in time: {self.stats()}") from self._last_failure
+        if isinstance(waiter.outcome, Exception):
+            raise waiter.outcome
+        return waiter.outcome
+
+    def _balance(self) -> None:
+        while self._waiters and self._warm:
+            executor = self._warm.popleft()
+            self._leased.add(executor)
+            self._waiters.popleft().serve(executor)
+        while self._needs_another():
+            try:
+                executor = self._context.run(self._new_executor)
+            except Exception as error:
+                self._note_failure(error)
+            else:
+                self._starting.add(executor)
+                self._spawn(self._start, executor)
+
+    def _needs_another(self) -> bool:
+        starting, warm, leased, closing, waiting = self.stats()
+        has_room = starting + warm + leased + closing < self._limit
+        is_short = starting + warm < self._warm_target + waiting
+        return has_room and is_short and not (self._is_closed or self._is_backing_off)
+
+    def _new_executor(self) -> AsyncBriqExecutor:
+        executor = self._factory()
+        if not isinstance(executor, AsyncBriqExecutor) or executor._loop or executor in self._starting:
+            raise TypeError(f"The pool's factory must return a new, unstarted AsyncBriqExecutor, not {executor!r}")
+        return executor
+
+    async def _start(self, executor: AsyncBriqExecutor) -> None:
+        try:
+            await executor.start()
+        except Exception as error:
+            if not self._is_closed:
+                self._starting.remove(executor)
+                self._note_failure(error)
+                self._retire(executor)
+        else:
+            if not self._is_closed:
+                self._starting.remove(executor)
+                self._warm.append(executor)
+                self._backoff, self._last_failure = 0.0, None
+                self._balance()
+
+    def _note_failure(self, error: Exception) -> None:
+        logger.warning("A pool's sandbox failed to start: %s", error)
+        self._last_failure = error
+        if len(self._waiters) > len(self._starting):  # otherwise another start may yet serve each
+            self._waiters.popleft().serve(error)
+        if not self._is_backing_off:
+            self._is_backing_off = True
+            self._backoff = _longer(self._backoff)
+            self._spawn(self._resume_after, self._backoff)
+
+    async def _resume_after(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+        self._is_backing_off = False
+        self._balance()
+
+    def _put_back(self, executor: AsyncBriqExecutor) -> None:
+        """For one that was handed to a caller who never saw it."""
+        if executor in self._leased:
+            self._leased.remove(executor)
+            self._warm.appendleft(executor)
+            self._balance()
+
+    def _retire(self, executor: AsyncBriqExecutor) -> None:
+        if not self._is_closed:
+            self._leased.discard(executor)
+            if executor.lifecycle is not Lifecycle.DESTROYED:
+                self._closing.add(executor)
+                self._spawn(self._destroy, executor)
+            self._balance()
+
+    async def _destroy(self, executor: AsyncBriqExecutor) -> None:
+        """Until it succeeds, since a sandbox that may exist counts towards the limit."""
+        delay = 0.0
+        while executor.lifecycle is not Lifecycle.DESTROYED:
+            await anyio.sleep(delay)
+            delay = _longer(delay)
+            with suppress(Exception):
+                await executor.aclose()
+        self._forget(executor)
+
+    def _forget(self, executor: AsyncBriqExecutor) -> None:
+        self._closing.discard(executor)
+        self._balance()
+
+    def _spawn(self, function: Callable[[Any], Awaitable[None]], argument: object) -> None:
+        assert self._loop is not None
+        self._tasks = {task for task in self._tasks if not task.future.done()}
+        self._tasks.add(self._context.run(Detached, self._loop, function, argument))
+
+
+def _longer(backoff: float) -> float:
+    return min(max(2 * backoff, _FIRST_BACKOFF), _LONGEST_BACKOFF)
+
+
+def _not_open() -> ExecutorUnusable:
+    return ExecutorUnusable("This pool is unusable: it is closed, or was never opened with `async with`.")
