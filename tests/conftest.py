@@ -1,0 +1,86 @@
+import os
+
+import pytest
+from fake_briq import Cloud, coverage_variables
+from helpers import require_bubblewrap
+from hypothesis import HealthCheck, settings
+from memory_machine import MemoryMachine
+
+from smolagents_briq import BriqBackend, BriqExecutor, LocalBackend
+from smolagents_briq._backends import briq, briq_sdk
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False)
+settings.load_profile("soak" if os.environ.get("SOAK") else "seeded")
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """The same number of retries, without the seconds between them."""
+    monkeypatch.setattr(briq_sdk, "_FIRST_DELAY", 0.00001)
+    monkeypatch.setattr(briq.BriqSandbox, "pace", 0.001)
+
+
+@pytest.fixture
+def cloud():
+    cloud = Cloud()
+    yield cloud
+    cloud.close()
+
+
+@pytest.fixture
+def memory_cloud(quick_retries):
+    cloud = Cloud(MemoryMachine)
+    yield cloud
+    cloud.close()
+
+
+def backend_maker(kind, cloud):
+    if kind == "briq":
+        return lambda **options: BriqBackend(client=cloud.client(), **options)
+    if kind == "local":
+        require_bubblewrap()
+        return LocalBackend
+    return lambda env=(), **options: LocalBackend(isolation="none", env=coverage_variables() | dict(env), **options)
+
+
+@pytest.fixture(params=["briq", "local"])
+def make_backend(request, cloud):
+    return backend_maker(request.param, cloud)
+
+
+@pytest.fixture
+def backend(make_backend):
+    return make_backend()
+
+
+@pytest.fixture
+def unisolated():
+    return backend_maker("none", None)
+
+
+@pytest.fixture(scope="module", params=["briq", "local"])
+def module_backend(request):
+    cloud = Cloud()
+    yield backend_maker(request.param, cloud)()
+    cloud.close()
+
+
+@pytest.fixture(scope="module")
+def module_executor(module_backend):
+    with BriqExecutor(backend=module_backend, recover=True) as executor:
+        yield executor
+
+
+@pytest.fixture
+def executor(module_executor):
+    """One that recovers, shared by a module's tests, since a kernel takes a second to start."""
+    module_executor.execution_timeout, module_executor.on_output = 30, None
+    module_executor("pass")  # takes any late text, and any news of a restart
+    return module_executor
