@@ -54,7 +54,7 @@ class Action:
         request = Request(
             "execute", {"tools": session.tools, "reset": list(session.resets)}, self._timeout, body=code
         )
-        max_body = max(session.answer.size, session.arguments.size * self._host_tools.are_offered) + 16
+        max_body = max(session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.offered else 0)
         token = _served.set((*_served.get(), self._marker))
         try:
             reply = await session.act(request, max_body, self, self.interrupt)

@@ -102,7 +102,7 @@ class AsyncBriqExecutor:
             rich_values=rich_values,
         )
         self._toolbox = Toolbox(self._session, host_tools)
-        self._lock = anyio.Lock()
+        self._lock: anyio.Lock  # made by start(), for the loop that it runs in
         self._loop: Loop | None = None
         self._call: anyio.CancelScope | None = None
         self._action: Action | None = None
@@ -156,6 +156,7 @@ class AsyncBriqExecutor:
         """
         if self._loop is not None or self.lifecycle is not Lifecycle.CREATING:
             return await self._join_start()
+        self._lock = anyio.Lock()
         self._loop = Loop()
         try:
             async with self._lock, self._until_closed():

@@ -27,16 +27,16 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "array": (list, tuple, set, frozenset),
     "null": (type(None),),
 }
+_AGENT_INPUTS: dict[str, dict[str, Any]] = {
+    "task": {"type": "string"},
+    "additional_args": {"type": "object", "nullable": True},
+}
 
 
 class HostTools:
     def __init__(self, session: Session) -> None:
         self.offered: dict[str, Any] = {}
         self._session = session
-
-    @property
-    def are_offered(self) -> bool:
-        return bool(self.offered)
 
     async def serve(self, call: Reply) -> Request:
         """Call the tool once, and return the poll that carries its result or its exception."""
@@ -82,7 +82,7 @@ class HostTools:
 
 def _bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by name, checked against the tool's inputs."""
-    inputs: Mapping[str, Mapping[str, Any]] = tool.inputs
+    inputs = inputs_of(tool)
     order = [each for each in _parameters(tool) if each in inputs] or list(inputs)
     if len(args) > len(order):
         raise TypeError(f"{name}() takes {len(order)} arguments ({', '.join(order)}), not {len(args)}")
@@ -101,6 +101,10 @@ def _bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict
             )
             raise TypeError(f"{name}(): {key} must be {wanted}{items}, and this {type(value).__name__} is not")
     return arguments
+
+
+def inputs_of(tool: Any) -> Mapping[str, Mapping[str, Any]]:
+    return getattr(tool, "inputs", _AGENT_INPUTS)  # an agent is given its own only by a manager
 
 
 def _parameters(tool: Any) -> list[str]:

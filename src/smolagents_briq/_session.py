@@ -53,8 +53,7 @@ class Session:
         self.limits = limits
         self.recover = recover
         self.arguments = Allowance(rich_values, False, size=limits.value_bytes, pixels=limits.image_pixels)
-        # A value's JSON has a limit of its own, so that rich_values does not loosen it.
-        size = 4 * limits.answer_chars + limits.value_bytes * rich_values
+        size = limits.value_bytes if rich_values else 0
         self.answer = dataclasses.replace(self.arguments, chars=limits.answer_chars, size=size)
         self.tools: dict[str, str] = {}  # by name, the digest of each
         self.variables: dict[str, str] = {}

@@ -14,7 +14,7 @@ from typing import Any
 from smolagents import CodeAgent, FinalAnswerTool, LocalPythonExecutor, MultiStepAgent, Tool
 
 from ._errors import ProtocolError, Refused
-from ._host_tools import HostTools
+from ._host_tools import HostTools, inputs_of
 from ._packages import need_of_module
 from ._runs import ungated
 from ._session import Session
@@ -129,8 +129,8 @@ def _pack_all(tools: Mapping[str, Any], on_host: Mapping[str, Any]) -> dict[str,
 def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
     if not isinstance(tool, Tool | MultiStepAgent):
         raise Refused(f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool.")
-    attributes = json.loads(json.dumps({each: getattr(tool, each, None) for each in DESCRIPTION}, default=_plain))
-    definition = {"name": name, "attributes": attributes}
+    attributes = {each: getattr(tool, each, None) for each in DESCRIPTION} | {"inputs": inputs_of(tool)}
+    definition = {"name": name, "attributes": json.loads(json.dumps(attributes, default=_plain))}
     if is_on_host:
         return _Parcel({**definition, "kind": "host"})
     if isinstance(tool, MultiStepAgent):

@@ -25,7 +25,7 @@ def encode(encoder: Encoder, array: Any) -> dict[str, Any]:
     if hasattr(array, "mask") and isinstance(array, np.ma.MaskedArray):
         return {**node, "masked": encoder.items([array.data, np.ma.getmaskarray(array)])}
     array = np.asarray(array)
-    if array.dtype.names:
+    if array.dtype.names and len(array.dtype.names) == len(array.dtype.fields):  # so, without titles
         return {**node, "fields": encoder.node({name: array[name] for name in array.dtype.names})}
     if array.dtype.kind in "OT" and encoder.allowance.trusted:
         return {**node, "dtype": array.dtype.kind, "objects": encoder.attach_items(array.ravel().tolist())}

@@ -24,17 +24,19 @@ class Decoder:
 
     def decode(self, data: Buffer) -> Any:
         """Raise `Malformed`, or `ImportError` if the value needs a library that is not installed."""
-        if len(data) > self.allowance.size + len(PREFIX) + 1:
+        if len(data) > self.allowance.max_bytes:
             raise Malformed("the value is over its size limit")
         view = memoryview(data)
         if view[: len(PREFIX)] != PREFIX:
             raise Malformed("the value is not safe JSON")
         end = _first_newline(view)
         document, self._rest = view[len(PREFIX) : end], view[end + 1 :]
+        limit = self.allowance.chars or len(document)
+        if len(document) > limit and len(str(document[: 4 * limit + 4], "utf-8", "replace")) > limit:
+            raise Malformed("the value is over its limit of characters")
+        if len(self._rest) > self.allowance.size:
+            raise Malformed("the attachments are over their size limit")
         try:
-            limit = self.allowance.chars
-            if len(document) > limit and len(str(document[: 4 * limit + 4], "utf-8", "replace")) > limit:
-                raise Malformed("the value is over its limit of characters")
             value = self.value(parse_json(document))
         except (Malformed, ImportError):
             raise

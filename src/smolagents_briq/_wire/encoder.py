@@ -37,13 +37,14 @@ class Encoder:
         """Raise `Unsendable` with the place of the fault, counted from `name`."""
         try:
             document = dump_json(self.node(value))
-            chars = len(document.decode("utf-8", "surrogatepass"))
-            if chars > self.allowance.chars:
+            limit = self.allowance.chars
+            if limit is None:
+                self.reserve(len(document))
+            elif (chars := len(document.decode())) > limit:
                 raise TooLarge(
-                    f"is {chars:,} characters of JSON, over the limit of {self.allowance.chars:,} "
-                    "(answer_chars). Return less, or write it to a file."
+                    f"is {chars:,} characters of JSON, over the limit of {limit:,} (answer_chars). "
+                    "Return less, or write it to a file."
                 )
-            self.reserve(len(document))
         except Unsendable as error:
             place = name + "".join(f"[{step!r:.40}]" for step in self._path[:12])
             raise type(error)(f"{place} {error}") from None

@@ -5,20 +5,23 @@ Only the sandbox's digests travel. The caller's attributes may be keys, so even 
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import inspect
 import logging
 import re
 import threading
 import types
-from collections.abc import Mapping, Sequence, Set
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
+from typing import Any
 
 from .encoder import Encoder
 from .values import Allowance, Unsendable
 
 DESCRIPTION = ("name", "description", "inputs", "output_type", "output_schema")
 _BOOKKEEPING = {"is_initialized", "_abc_impl", "_last_request_time"}  # the last in the stock search tools
-_STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), property, cached_property)
+_STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), property, functools.cached_property)
 _MAX_DEPTH = 12
 
 
@@ -33,58 +36,70 @@ def fingerprint(tool: object) -> dict[str, str | None]:
         if owner.__module__ not in ("builtins", "abc", "smolagents.tools"):
             attributes.update(vars(owner))
     attributes.update(vars(tool))
+    # A client may hide some state, such as its TLS context. That matters only if a caller could have set it.
+    is_stock = type(tool).__module__.startswith("smolagents.")
+    outliner = _Outliner(allows_hidden_parts=is_stock or not _takes_arguments(type(tool)))
     return {
-        name: _digest(name, value)
+        name: outliner.digest(name, value)
         for name, value in attributes.items()
         if not (name.startswith("__") or name in DESCRIPTION or name in _BOOKKEEPING)
     }
 
 
-def _digest(name: str, value: object) -> str | None:
-    if name == "authorized_imports" and isinstance(value, list):
-        value = set(value)  # PythonInterpreterTool lists a set, whose order differs between processes
-    try:
-        return hashlib.sha256(ascii(_outline(value, ())).encode()).hexdigest()
-    except _Opaque:
-        return None
+def _takes_arguments(kind: type[Any]) -> bool:
+    constructor = inspect.unwrap(kind.__init__)
+    return constructor.__module__ != "smolagents.tools" and len(inspect.signature(constructor).parameters) > 1
 
 
-def _outline(value: object, parents: tuple[int, ...]) -> object:
-    if id(value) in parents:
-        return "cycle"
-    if len(parents) > _MAX_DEPTH:
-        raise _Opaque
-    parents = (*parents, id(value))
-    if isinstance(value, (str, bytes, int, float, type(None))):
-        return repr(value)
-    if isinstance(value, re.Pattern):
-        return value.pattern, value.flags
-    if isinstance(value, _STATELESS):
-        return type(value).__name__
-    if isinstance(value, (classmethod, staticmethod)):
-        return _outline(value.__func__, parents)
-    if isinstance(value, types.FunctionType):
-        if value.__name__ == "<lambda>":
+class _Outliner:
+    def __init__(self, allows_hidden_parts: bool) -> None:
+        self._allows_hidden_parts = allows_hidden_parts
+
+    def digest(self, name: str, value: object) -> str | None:
+        if name == "authorized_imports" and isinstance(value, list):
+            value = set(value)  # PythonInterpreterTool lists a set, whose order differs between processes
+        try:
+            return hashlib.sha256(ascii(self._outline(value, ())).encode()).hexdigest()
+        except _Opaque:
+            return None
+
+    def _outline(self, value: object, parents: tuple[int, ...]) -> object:
+        if id(value) in parents:
+            return "cycle"
+        if len(parents) > _MAX_DEPTH:
             raise _Opaque
-        return value.__name__, [_outline(cell.cell_contents, parents) for cell in value.__closure__ or ()]
-    if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
-        return value.__name__, _outline(value.__self__, parents)
-    if isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__")):
-        return value.__name__
-    if isinstance(value, Mapping):
-        return sorted(ascii(_outline(pair, parents)) for pair in value.items())
-    if isinstance(value, Set):
-        return sorted(ascii(_outline(item, parents)) for item in value)
-    if isinstance(value, Sequence):
-        return [_outline(item, parents) for item in value]
-    try:
-        return hashlib.sha256(Encoder(Allowance()).encode(value, "")).hexdigest()
-    except Unsendable:
-        if not (hasattr(value, "__dict__") and _is_pure_python(type(value))):
-            raise _Opaque from None
-    return type(value).__name__, _outline(vars(value), parents)
+        inner = functools.partial(self._outline, parents=(*parents, id(value)))
+        if isinstance(value, (str, bytes, int, float, type(None))):
+            return repr(value)
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if isinstance(value, _STATELESS):
+            return type(value).__name__
+        if isinstance(value, (classmethod, staticmethod)):
+            return inner(value.__func__)
+        if isinstance(value, types.FunctionType):
+            if value.__name__ == "<lambda>":
+                raise _Opaque
+            return value.__name__, [inner(cell.cell_contents) for cell in value.__closure__ or ()]
+        if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+            return value.__name__, inner(value.__self__)
+        if isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__")):
+            return value.__name__
+        if isinstance(value, (Mapping, Set)):
+            return sorted(ascii(inner(item)) for item in (value.items() if isinstance(value, Mapping) else value))
+        if isinstance(value, Sequence):
+            return [inner(item) for item in value]
+        with suppress(Unsendable):
+            return hashlib.sha256(Encoder(Allowance()).encode(value, "")).hexdigest()
+        return type(value).__name__, self._attributes(value, inner)
 
-
-def _is_pure_python(kind: type) -> bool:
-    allocator: object = kind.__new__
-    return allocator is object.__new__ or kind is types.SimpleNamespace
+    def _attributes(self, value: object, inner: Callable[[object], object]) -> dict[str, object]:
+        allocator: object = type(value).__new__
+        is_pure_python = allocator is object.__new__ or type(value) is types.SimpleNamespace
+        if not (is_pure_python and hasattr(value, "__dict__")):
+            raise _Opaque
+        outlines = {}
+        for name, attribute in sorted(vars(value).items()):
+            with suppress(*[_Opaque] * self._allows_hidden_parts):
+                outlines[name] = inner(attribute)
+        return outlines

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .decoder import Decoder
     from .encoder import Encoder
 
-_MAX_ROWS = 2**31
+_MAX_ROWS = 10**8  # a range has no bytes to vouch for it
 _MAX_COLUMNS = 20_000  # each costs kilobytes to hold, however empty
 
 
@@ -77,11 +77,16 @@ def _encode_index(encoder: Encoder, index: Any) -> dict[str, Any]:
     if isinstance(index, pd.RangeIndex):
         return {**node, "range": [int(index.start), int(index.stop), int(index.step)]}
     if isinstance(index, pd.MultiIndex):
-        levels = [index.get_level_values(level) for level in range(index.nlevels)]
-        return {**node, "levels": [_encode_column(encoder, level) for level in levels]}
-    if isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) and _has_named_frequency(index):
-        node["freq"] = index.freqstr
-    return {**node, "values": _encode_column(encoder, index)}
+        levels = [_encode_labels(encoder, level) for level in index.levels]
+        return {**node, "levels": levels, "codes": encoder.items(index.codes)}
+    return {**node, **_encode_labels(encoder, index)}
+
+
+def _encode_labels(encoder: Encoder, index: Any) -> dict[str, Any]:
+    import pandas as pd
+
+    has_freq = isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) and _has_named_frequency(index)
+    return {"values": _encode_column(encoder, index), "freq": index.freqstr if has_freq else None}
 
 
 def _has_named_frequency(index: Any) -> bool:
@@ -103,26 +108,27 @@ def _decode_index(decoder: Decoder, node: dict[str, Any]) -> Any:
         if len(index) > _MAX_ROWS:
             raise Malformed("impossible index")
     elif "levels" in node:
-        levels = [_hashable_index(_decode_column(decoder, level)) for level in node["levels"]]
-        index = pd.MultiIndex.from_arrays(levels)
+        levels = [_distinct_labels(decoder, level) for level in node["levels"]]
+        index = pd.MultiIndex(levels, decoder.items(node["codes"]))
     else:
-        index = _as_index(_decode_column(decoder, node["values"]))
-    if "freq" in node:
-        index = type(index)(index, freq=expect(node["freq"], str))
+        index = _decode_labels(decoder, node)
     return index.set_names(names)
 
 
-def _as_index(values: Any) -> Any:
+def _decode_labels(decoder: Decoder, node: dict[str, Any]) -> Any:
     import pandas as pd
 
-    return pd.Index(values, dtype=values.dtype, tupleize_cols=False)
+    values = _decode_column(decoder, node["values"])
+    index = pd.Index(values, dtype=values.dtype, tupleize_cols=False)
+    return index if node["freq"] is None else type(index)(index, freq=expect(node["freq"], str))
 
 
-def _hashable_index(values: Any) -> Any:
-    """An index that pandas is about to put in a hash table."""
-    if values.dtype == object:
-        distinct(list({repr(item): item for item in values}.values()))
-    return _as_index(values)
+def _distinct_labels(decoder: Decoder, node: dict[str, Any]) -> Any:
+    """Those that pandas is about to put in a hash table."""
+    index = _decode_labels(decoder, node)
+    if index.dtype == object:
+        distinct(index.tolist())
+    return index
 
 
 def _encode_labelled(encoder: Encoder, label: object, column: Any) -> dict[str, Any]:
@@ -147,7 +153,7 @@ def _encode_column(encoder: Encoder, column: Any) -> dict[str, Any]:
         data = encoder.node(values.tz_convert(None).to_numpy())
         return {"kind": "zoned", "data": data, "zone": zones.encode(dtype.tz)}
     if isinstance(dtype, pd.CategoricalDtype):
-        data, categories = encoder.node(values.codes), _encode_column(encoder, dtype.categories)
+        data, categories = encoder.node(values.codes), _encode_labels(encoder, dtype.categories)
         return {"kind": "category", "data": data, "categories": categories, "ordered": bool(dtype.ordered)}
     if isinstance(values, (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)):
         data = encoder.node(values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0)))
@@ -181,7 +187,7 @@ def _decode_column(decoder: Decoder, node: dict[str, Any]) -> Any:
     if kind == "zoned":
         return pd.DatetimeIndex(data).tz_localize("UTC").tz_convert(zones.decode(node["zone"])).array
     if kind == "category":
-        categories = _hashable_index(_decode_column(decoder, node["categories"]))
+        categories = _distinct_labels(decoder, node["categories"])
         return pd.Categorical.from_codes(data, categories, ordered=expect(node["ordered"], bool))
     if kind == "nullable":
         make = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}.get(data.dtype.kind)

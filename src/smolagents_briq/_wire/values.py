@@ -25,9 +25,13 @@ class Allowance:
 
     rich: bool = True
     trusted: bool = True
-    chars: int = sys.maxsize
+    chars: int | None = None  # a limit for the JSON alone, which then does not count towards `size`
     size: int = sys.maxsize
     pixels: int = sys.maxsize
+
+    @property
+    def max_bytes(self) -> int:
+        return len(PREFIX) + 4 * (self.chars or 0) + 1 + self.size
 
 
 class Unsendable(ValueError):

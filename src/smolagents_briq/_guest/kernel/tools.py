@@ -96,7 +96,7 @@ _stock_answer.__qualname__ = "final_answer"  # what a wrong call is told
 
 def _load(digest: str, definition: dict[str, Any]) -> Any:
     module = sys.modules[f"_tool_{digest}"] = types.ModuleType(f"_tool_{digest}")
-    filename = f"<tool {definition['name']}>"
+    filename = f"<tool {definition['name']} {digest[:6]}>"
     code = compile(definition["source"], filename, "exec", dont_inherit=True)
     vars(module)["__source__"] = tracebacks.remember(definition["source"], filename, [code])
     exec(code, vars(module))
