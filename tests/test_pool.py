@@ -1,0 +1,132 @@
+import contextlib
+
+import anyio
+import pytest
+from fake_briq import BriqError, Held, forbidden
+from helpers import until
+
+from smolagents_briq import AsyncBriqExecutor, ExecutorPool, ExecutorUnusable, Lifecycle, PoolStats, PoolTimeout
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def make_pool(memory_cloud):
+    return lambda **sizes: ExecutorPool(lambda: AsyncBriqExecutor(client=memory_cloud.client()), **sizes)
+
+
+async def test_each_lease_has_a_sandbox_of_its_own(backend):
+    async with ExecutorPool(lambda: AsyncBriqExecutor(backend=backend), warm=1, limit=2) as pool:
+        for _ in range(2):
+            async with pool.lease() as executor:
+                assert await executor.list_files() == []
+                assert (await executor.execute("'mine' in globals()")).output == "False"
+                await executor.execute("mine = open('mine', 'w')")
+            assert executor.lifecycle is Lifecycle.DESTROYED
+
+
+async def test_waiters_are_served_in_order_within_the_limit(make_pool, memory_cloud):
+    async def wait(n):
+        async with pool.lease():
+            order.append(n)
+
+    order = []
+    async with make_pool(warm=1, limit=1) as pool, anyio.create_task_group() as tasks:
+        await until(lambda: pool.stats() == PoolStats(starting=0, warm=1, leased=0, closing=0, waiting=0))
+        async with pool.lease(timeout=0):
+            for n in range(5):
+                tasks.start_soon(wait, n)
+                await until(lambda n=n: pool.stats().waiting == n + 1)
+            with pytest.raises(PoolTimeout, match="leased=1"):
+                await pool.lease(timeout=0.01).__aenter__()
+            with anyio.move_on_after(0.01):
+                await wait("cancelled")
+            assert pool.stats() == (0, 0, 1, 0, 5)
+    assert order == list(range(5)) and memory_cloud.most_alive == 1 and not memory_cloud.machines
+
+
+@pytest.mark.parametrize("mishap", ["wake_cold", "destroy"])
+async def test_a_warm_sandbox_that_was_lost_is_replaced(make_pool, memory_cloud, mishap):
+    async with make_pool(warm=1, limit=1) as pool:
+        await until(lambda: pool.stats().warm)
+        getattr(memory_cloud.machine, mishap)()
+        async with pool.lease() as executor:
+            assert executor.sandbox.id == "bq_000002"
+
+
+async def test_a_caller_cancelled_during_the_probe_loses_no_sandbox(make_pool, memory_cloud):
+    async with make_pool(warm=1, limit=1) as pool:
+        await until(lambda: pool.stats().warm)
+        memory_cloud.inject("exec", held := Held())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pool.lease().__aenter__)
+            await until(held.arrived.is_set)
+            tasks.cancel_scope.cancel()
+        async with pool.lease() as executor:
+            held.released.set()
+            assert (await executor.execute("echo 1")).output == "1" and executor.sandbox.id == "bq_000001"
+
+
+async def test_failing_starts_back_off_and_reach_the_caller(make_pool, memory_cloud):
+    memory_cloud.inject("create_sandbox", forbidden, times=3)
+    async with make_pool(warm=0, limit=5) as pool:
+        for _ in range(3):
+            with pytest.raises(BriqError, match="forbidden"):
+                await pool.lease().__aenter__()
+        async with pool.lease():
+            times = [call.time for call in memory_cloud.calls if call.op == "create_sandbox"]
+    assert all(times[n + 1] - times[n] >= 0.2 * 2**n for n in range(3))
+
+
+async def test_a_sandbox_that_will_not_go_counts_until_it_does(make_pool, memory_cloud):
+    memory_cloud.inject("destroy", forbidden, times=3)
+    async with make_pool(warm=0, limit=1) as pool:
+        for _ in range(2):
+            async with pool.lease():
+                pass
+    assert memory_cloud.most_alive == 1 and not memory_cloud.machines
+
+
+@pytest.mark.parametrize("failures", [0, 1, 2])
+async def test_closing_destroys_open_leases_and_reports_the_rest(make_pool, memory_cloud, failures):
+    async def wait():
+        with pytest.raises(ExecutorUnusable, match="closed"):
+            await pool.lease().__aenter__()
+
+    pool = await make_pool(warm=0, limit=2).__aenter__()
+    leases = [pool.lease(), pool.lease()]
+    async with anyio.create_task_group() as tasks:
+        for lease in leases:
+            tasks.start_soon(lease.__aenter__)  # and this task leaves them
+    memory_cloud.inject("destroy", forbidden, times=failures)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(wait)
+        await until(lambda: pool.stats().waiting)
+        with [contextlib.nullcontext(), pytest.raises(BriqError), pytest.raises(ExceptionGroup)][failures]:
+            await pool.__aexit__(None, None, None)
+    assert len(memory_cloud.machines) == pool.stats().closing == failures
+    for lease in leases:
+        await lease.__aexit__(None, None, None)
+    await wait()
+    assert not memory_cloud.machines
+
+
+async def test_a_lone_error_is_not_grouped(make_pool, memory_cloud):
+    with pytest.raises(KeyError):
+        async with make_pool(warm=2, limit=3) as pool, pool.lease():
+            raise KeyError
+    assert not memory_cloud.machines
+    with pytest.raises(ExecutorUnusable, match="opened before"):
+        await pool.__aenter__()
+
+
+async def test_misuse_is_explained():
+    async with ExecutorPool(object, warm=0, limit=1) as pool:
+        with pytest.raises(TypeError, match="new, unstarted AsyncBriqExecutor"):
+            await pool.lease().__aenter__()
+        with pytest.raises(ValueError, match="timeout"):
+            pool.lease(-1)
+    with pytest.raises(ValueError, match="limit must be a whole number of at least 3"):
+        ExecutorPool(AsyncBriqExecutor, warm=3, limit=2)
+    with pytest.raises(TypeError, match="factory"):
+        ExecutorPool(AsyncBriqExecutor(), warm=0, limit=1)
