@@ -36,7 +36,7 @@ async def until(condition):
 
 
 def start_script(source, *arguments, **options):
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}/tests:{ROOT}/docs/examples", **options.pop("env", {})}
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
