@@ -83,4 +83,7 @@ def executor(module_executor):
     """One that recovers, shared by a module's tests, since a kernel takes a second to start."""
     module_executor.execution_timeout, module_executor.on_output = 30, None
     module_executor("pass")  # takes any late text, and any news of a restart
-    return module_executor
+    yield module_executor
+    if coverage_variables() and module_executor.sandbox.id.startswith("bq_"):
+        module_executor.execution_timeout, module_executor.on_output = 30, None
+        module_executor("__import__('coverage').Coverage.current().save()")  # the next test may kill the kernel

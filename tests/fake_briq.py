@@ -77,7 +77,7 @@ def forbidden(call, apply):
 
 
 def garbled(call, apply):
-    return dataclasses.replace(apply(), stdout="\x00 not a reply")
+    return dataclasses.replace(apply(), stdout="\x00 not a reply", exit_code=0)
 
 
 class Held:
@@ -270,7 +270,7 @@ class ProcessMachine:
 
     def exec(self, argv, stdin, timeout):
         if coverage_variables():
-            argv = [word for word in argv if word != "-S"]  # which would keep coverage out of the relay
+            argv, stdin = self._measurable(argv, stdin)
         with self._lock:
             if self.state == "destroyed":
                 return ExecResult("", "", 137)
@@ -286,6 +286,14 @@ class ProcessMachine:
         stdout, stderr = ((stream or b"").decode(errors="replace") for stream in streams)
         status = process.returncode if process.returncode >= 0 else 128 - process.returncode
         return ExecResult(stdout, stderr, None if timed_out else status, timed_out)
+
+    def _measurable(self, argv, stdin):
+        """The same command in a form that coverage can follow: with site, and from a file."""
+        if argv[-1] != "-":
+            return [word for word in argv if word != "-S"], stdin
+        script = self.root / "guest/_guest/boot.py"
+        self.write_file(script, stdin.encode())
+        return [argv[0], str(script)], None
 
     def write_file(self, path, data):
         target = Path(path)
@@ -320,14 +328,15 @@ class ProcessMachine:
             shutil.rmtree(self.root, ignore_errors=True)
 
     def _kill_all(self):
-        # Coverage saves its data on SIGTERM.
-        polite_until = time.monotonic() + 1.5 * bool(coverage_variables())
-        if coverage_variables():
-            _signal_all(self.processes(), signal.SIGTERM)
+        if coverage_variables():  # which saves its data on SIGTERM; the kernel first, as it dies with its parent
+            for process in sorted(self.processes(), key=lambda each: -each.pid):
+                _signal_all([process], signal.SIGTERM)
+                deadline = time.monotonic() + 1
+                while process in self.processes() and time.monotonic() < deadline:
+                    time.sleep(0.005)
         while victims := self.processes():
-            if time.monotonic() > polite_until:
-                _signal_all(victims, signal.SIGKILL)
-            time.sleep(0.005)
+            _signal_all(victims, signal.SIGKILL)
+            time.sleep(0.001)
 
 
 def _communicate(process, data, timeout):

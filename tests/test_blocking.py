@@ -93,7 +93,7 @@ def test_a_forgotten_executor_warns_and_touches_nothing(memory_cloud):
     executor = BriqExecutor(client=memory_cloud.client())
     with pytest.warns(ResourceWarning, match=executor.sandbox.id):
         del executor
-        wait_until(lambda: gc.collect() >= 0 and {each.name for each in set(threading.enumerate()) - threads} == {"memory-machine"})  # fmt: skip  # noqa: E501
+        wait_until(lambda: gc.collect() >= 0 and {each.name for each in set(threading.enumerate()) - threads} == {"memory-machine"})  # fmt: skip
     assert memory_cloud.count("destroy") == 0
 
 

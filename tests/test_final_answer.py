@@ -58,7 +58,7 @@ def test_an_agent_answers_again_after_a_rejection_and_in_a_second_run(executor):
 class Cited(Tool):
     name = "final_answer"
     description = "Answers with a source."
-    inputs = {"answer": {"type": "string", "description": "."}, "source": {"type": "string", "description": "."}}  # noqa: RUF012
+    inputs = {"answer": {"type": "string", "description": "."}, "source": {"type": "string", "description": "."}}
     output_type = "string"
 
     def forward(self, answer, source):

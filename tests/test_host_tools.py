@@ -1,4 +1,3 @@
-# ruff: noqa: RUF012
 import contextvars
 import sqlite3
 import sys

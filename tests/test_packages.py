@@ -103,7 +103,7 @@ def test_a_cold_image_gets_all_that_it_needs(empty_python):
     cloud = cloud_with(empty_python)
     backend = BriqBackend(client=cloud.client(), env=installer_variables())
     with BriqExecutor(backend=backend, host_tools=["host"], limits=Limits(install_timeout=200)) as executor:
-        agent = agent_for(executor, "import numpy", "final_answer(scale(int(host().sum())))", tools=[Scale(), Host(lambda x: pd.Series([1, 2]))])  # fmt: skip  # noqa: E501
+        agent = agent_for(executor, "import numpy", "final_answer(scale(int(host().sum())))", tools=[Scale(), Host(lambda x: pd.Series([1, 2]))])  # fmt: skip
         assert agent.run("Use a tool, and a table for which pandas must be installed.") == 3
         installer = "import importlib.metadata as m; m.distribution('ipykernel').read_text('INSTALLER').strip()"
         assert executor(installer).output == "'uv'"

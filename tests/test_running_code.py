@@ -173,7 +173,7 @@ def test_a_dead_kernel_is_named_and_replaced(executor, code, words):
 
 
 MARKED = "import os, subprocess, threading, time, asyncio\nprint('half')\n"
-SLEEPERS = "[p for p in __import__('psutil').Process().parent().children(True) if p.name() == 'sleep' and p.status() != 'zombie']"  # noqa: E501
+SLEEPERS = "[p for p in __import__('psutil').Process().parent().children(True) if p.name() == 'sleep' and p.status() != 'zombie']"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A tool in the sandbox gives what it gives locally, or is refused with the remedy."""
 
-# ruff: noqa: RUF012
 import dataclasses
 import functools
 import inspect

@@ -6,7 +6,9 @@ The slow work is in detached tasks, so the pool owns no task group and any task 
 
 from __future__ import annotations
 
+import bisect
 import contextvars
+import itertools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -40,6 +42,7 @@ class PoolStats(NamedTuple):
 
 @dataclass(eq=False)
 class _Waiter:
+    ticket: int
     served: anyio.Event = field(default_factory=anyio.Event)
     outcome: AsyncBriqExecutor | Exception | None = None
 
@@ -68,6 +71,7 @@ class ExecutorPool:
         self._leased: set[AsyncBriqExecutor] = set()
         self._closing: set[AsyncBriqExecutor] = set()
         self._waiters: deque[_Waiter] = deque()
+        self._tickets = itertools.count()
         self._tasks: set[Detached[None]] = set()
         self._backoff = 0.0
         self._is_backing_off = False
@@ -133,12 +137,12 @@ class ExecutorPool:
     async def _acquire(self, timeout: float) -> AsyncBriqExecutor:
         await anyio.lowlevel.checkpoint()
         deadline = anyio.current_time() + timeout
-        join = self._waiters.append
+        ticket = next(self._tickets)
         while True:
             if self._loop is None or self._is_closed:
                 raise _not_open()
-            waiter = _Waiter()
-            join(waiter)
+            waiter = _Waiter(ticket)
+            bisect.insort(self._waiters, waiter, key=lambda each: each.ticket)  # on a second try, in its old place
             executor = await self._wait_for_turn(waiter, deadline)
             try:
                 with suppress(ExecutorError):
@@ -149,7 +153,6 @@ class ExecutorPool:
                 raise
             logger.info("Sandbox %s was lost while warm, and is being replaced", executor._sandbox.label)
             self._retire(executor)
-            join = self._waiters.appendleft  # it keeps its place
 
     async def _wait_for_turn(self, waiter: _Waiter, deadline: float) -> AsyncBriqExecutor:
         self._balance()

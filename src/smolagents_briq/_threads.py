@@ -48,7 +48,9 @@ def start_thread(function: Callable[..., T], *args: Any, daemon: bool = True) ->
 
 async def wait(future: Future[Any]) -> None:
     """Wait until it is done. Cancelling this leaves the future alone."""
-    if not future.done():
+    if future.done():
+        await anyio.lowlevel.cancel_shielded_checkpoint()
+    else:
         loop, done = Loop(), anyio.Event()
         future.add_done_callback(lambda _: loop.call_soon(done.set))
         await done.wait()

@@ -37,7 +37,7 @@ class Decoder:
         if len(self._rest) > self.allowance.size:
             raise Malformed("the attachments are over their size limit")
         try:
-            value = self.value(parse_json(document))
+            value = self.value(parse_json(document, self.allowance.trusted))
         except (Malformed, ImportError):
             raise
         except Exception as error:  # each constructor has its own way to reject its arguments
@@ -70,7 +70,7 @@ class Decoder:
         return taken
 
     def take_json(self, size: object) -> Any:
-        return parse_json(self.take(size))
+        return parse_json(self.take(size), self.allowance.trusted)
 
     def take_items(self, size: object) -> list[Any]:
         return self.items(self.take_json(size))

@@ -23,10 +23,11 @@ class Malformed(ValueError):
     """The data breaks the format or its bounds."""
 
 
-def parse_json(data: Buffer) -> Any:
+def parse_json(data: Buffer, trusted: bool = False) -> Any:
     """Parse in time and memory that are linear in the size, or raise `Malformed`."""
     data = bytes(data)
-    _check_containers(data)
+    if not trusted:
+        _check_containers(data)
     try:
         text = data.decode("utf-8", "surrogatepass")
         return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=_short_int)

@@ -1,0 +1,92 @@
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+nox.options.sessions = ["tests", "lint", "package"]
+PYTEST = ("pytest", "-n", "3", "--dist", "worksteal")  # more workers than cores: many tests only wait
+
+
+def install(session, *groups):
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+@nox.session
+def tests(session):
+    """The whole suite. With CHECK_COVERAGE set, it also measures branch coverage, the guest's included."""
+    install(session, "test")
+    if not os.environ.get("CHECK_COVERAGE"):
+        session.run(*PYTEST, *session.posargs)
+        return
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", *PYTEST, *session.posargs)
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
+
+
+@nox.session(python=nox.project.python_versions(PROJECT))
+def pythons(session):
+    """The suite on each supported Python."""
+    install(session, "test")
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def oldest(session):
+    """The suite on the oldest versions that pyproject.toml allows."""
+    bounds = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["otel"]
+    pins = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in bounds]
+    session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, "test"))
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """ruff on everything, and strict mypy on src."""
+    install(session, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def package(session):
+    """Build, check the metadata, and run the quickstart from the wheel, outside the checkout."""
+    session.install("build", "twine")
+    quickstart = Path("docs/examples/quickstart.py").resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "build", "--quiet", "--outdir", folder)
+        session.run("twine", "check", "--strict", *Path(folder).glob("smolagents*"))
+        session.install(*Path(folder).glob("*.whl"))
+        with session.chdir(folder):
+            output = session.run("python", shutil.copy(quickstart, folder), env={"BRIQ_API_KEY": None}, silent=True)
+    if "'sum': 10945" not in output:
+        session.error(output)
+
+
+@nox.session
+def soak(session):
+    """Both state machines, unseeded, for over 100,000 steps."""
+    install(session, "test")
+    machines = ("tests/test_lifecycle_machine.py", "tests/test_pool_machine.py")
+    session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "10"})
+
+
+@nox.session
+def fuzz(session):
+    """Fuzz the reply and value decoders. Arguments go to libFuzzer."""
+    session.install("-e", ".", "atheris", "numpy", "pandas")
+    session.run("python", "tests/fuzz/decoders.py", "-max_total_time=300", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """All of benchmarks/, or those named."""
+    install(session, "test", "bench")
+    session.run("python", "-m", "compileall", "-q", "src")
+    for name in session.posargs or ["latency", "footprint", "install", "throughput", "service_load"]:
+        session.run("python", f"benchmarks/{name}.py", env={"PYTHONPATH": "tests:docs/examples"})
