@@ -54,7 +54,9 @@ class Action:
         request = Request(
             "execute", {"tools": session.tools, "reset": list(session.resets)}, self._timeout, body=code
         )
-        max_body = max(session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.offered else 0)
+        max_body = max(
+            session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
+        )
         token = _served.set((*_served.get(), self._marker))
         try:
             reply = await session.act(request, max_body, self, self.interrupt)

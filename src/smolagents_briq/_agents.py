@@ -12,7 +12,7 @@ from typing import Any, Self
 from smolagents import ActionStep, FinalAnswerStep, MultiStepAgent
 from smolagents.memory import MemoryStep
 
-from ._runs import Run, poison_of, run_in_thread
+from ._runs import Run, poison_of
 from ._threads import wait
 
 _END = object()
@@ -43,7 +43,13 @@ async def run_agent(agent: MultiStepAgent, task: str, **run_arguments: Any) -> A
     """
     if run_arguments.get("stream"):
         raise TypeError("run_agent returns only the result. For the events, use stream_agent.")
-    return await run_in_thread(agent, lambda: agent.run(task, **run_arguments))
+    run = Run(agent)
+    await run.start(lambda: agent.run(task, **run_arguments))
+    try:
+        return await run.result()
+    except BaseException:
+        await run.finish()
+        raise
 
 
 def stream_agent(
@@ -106,8 +112,7 @@ class _Events:
         await wait(self._next)
         event = self._next.result()
         if event is _END:
-            await wait(self.run.outcome)
-            self.run.outcome.result()
+            await self.run.result()
             raise StopAsyncIteration
         self._next = None
         return event

@@ -117,7 +117,9 @@ class BlockingExecutor(PythonExecutor):  # type: ignore[misc]
         executor = self._executor
         if executor.lifecycle is not Lifecycle.DESTROYED and not executor._is_called_by_own_action():
             _refuse_on(executor._loop)
-        executor._tenure.see_through_blocking(executor._begin_close())
+        destroying = executor._begin_close()
+        if not (executor._loop and executor._loop.is_current):  # an async host tool must not hold up the loop
+            executor._tenure.see_through_blocking(destroying)
 
     def delete(self) -> None:
         """The same as `cleanup`, and raises the same."""

@@ -8,7 +8,7 @@ from typing import Protocol
 import anyio
 
 from ._backends import ReplyLost, Sandbox, SupervisorGone
-from ._errors import ProtocolError, TransportError
+from ._errors import ProtocolError, Refused, TransportError
 from ._limits import Limits
 from ._threads import in_thread_if_large
 from ._wire.messages import DETAIL_CHARS, STOP_GRACE, STREAM_BYTES, Reply, Request, pack, unpack_reply
@@ -58,7 +58,10 @@ class Channel:
         left = request.timeout + _OVERRUN
         cursor = calls = 0
         while True:
-            wait = min(left, self._limits.boot_timeout if request.op == "start" else left, _LONGEST_WAIT)
+            is_overdue = left <= 0  # before asking, since any reply may be old news when we come to read it
+            wait = min(
+                max(left, 0), self._limits.boot_timeout if request.op == "start" else _LONGEST_WAIT, _LONGEST_WAIT
+            )
             request = replace(request, boot=self._boot, id=self._id, wait=wait, pace=pace, cursor=cursor)
             sent = anyio.current_time()
             reply = await self._exchange(request, ask_again)
@@ -78,7 +81,7 @@ class Channel:
                     raise ProtocolError("The sandbox made a host tool call out of turn.")
                 request = replace(await follower.on_call(reply), answers=calls)
                 left += request.timeout
-            elif left <= 0:
+            elif is_overdue:
                 raise ProtocolError("The sandbox did not stop its work at the deadline.")
             else:
                 request = Request("poll")
@@ -97,13 +100,17 @@ class Channel:
                 )
             except SupervisorGone:
                 return _died(has_run=bool(losses) or not is_opening)
+            except Refused as refusal:
+                if is_opening and not losses:
+                    raise
+                raise TransportError(str(refusal)) from refusal.__cause__  # its job is left running
             except ReplyLost as lost:
                 losses.append(anyio.current_time())
                 if not ask_again or len(losses) == _ATTEMPTS or losses[-1] - losses[0] > _PATIENCE:
                     raise TransportError(
                         f"The sandbox's reply was lost, so the call may or may not have run: {lost}"
                     ) from lost.__cause__
-                await anyio.sleep(request.pace or self._sandbox.pace * len(losses) / _ATTEMPTS)
+                await anyio.sleep(max(request.pace, self._sandbox.pace * 2 ** (len(losses) - 3)))
             else:
                 reply = await in_thread_if_large(len(data), self._validate, request, data, max_header)
                 if request.op == "start":

@@ -6,6 +6,8 @@ from __future__ import annotations
 class ExecutorError(RuntimeError):
     """The base of this library's errors. `logs` is what the action printed, where that is known."""
 
+    logs = ""
+
     def __init__(self, message: str = "", *, logs: str = "") -> None:
         super().__init__(message)
         self.logs = logs
@@ -56,7 +58,7 @@ class PoolTimeout(ExecutorError, TimeoutError):
     """No executor became free within the `timeout` of a lease."""
 
 
-class Refused(ExecutorError, ValueError):
+class Refused(ValueError, ExecutorError):
     """The caller's input cannot be sent faithfully. Nothing has changed."""
 
 

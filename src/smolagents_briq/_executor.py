@@ -298,6 +298,10 @@ class AsyncBriqExecutor:
             )
         if self._loop is None or self._machine.cause:
             raise self._machine.unusable() from self._machine.cause
+        if not self._loop.is_current:
+            raise ExecutorUnusable(
+                "This executor is unusable outside the event loop that started it, but to close it."
+            )
         async with self._lock, self._until_closed():
             await self._session.settle()
             self._machine.check_ready()

@@ -8,7 +8,9 @@ import stat
 from pathlib import PurePath, PurePosixPath
 from typing import IO
 
-from ._errors import ProtocolError, Refused
+import anyio
+
+from ._errors import ExecutionTimeout, ProtocolError, Refused
 from ._session import Session
 from ._threads import in_thread, in_thread_if_large
 from ._wire.messages import Op, Request
@@ -22,7 +24,12 @@ async def upload(session: Session, source: Source, path: SandboxPath) -> None:
     target = _check_path(path)
     if target == ".":
         raise Refused("upload needs the name of a file, not of the working folder.")
-    await _transfer(session, "upload", target, 0, await in_thread(_read, source, session.limits.transfer_bytes))
+    limits = session.limits
+    with anyio.move_on_after(limits.transfer_timeout) as deadline:
+        data = await in_thread(_read, source, limits.transfer_bytes)
+    if deadline.cancelled_caught:
+        raise ExecutionTimeout(f"The source could not be read in {limits.transfer_timeout:g} s (transfer_timeout).")
+    await _transfer(session, "upload", target, 0, data)
 
 
 async def download(session: Session, path: SandboxPath) -> bytes:
@@ -78,6 +85,10 @@ def _read(source: Source, limit: int) -> Buffer:
     while chunk := source.read(2**20):
         data += chunk
         _check_size(len(data), limit)
+    if chunk is None:
+        raise Refused(
+            "The source is a non-blocking file that is not at its end. Read it first, and pass the bytes."
+        )
     return data
 
 

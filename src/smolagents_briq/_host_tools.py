@@ -11,7 +11,7 @@ import anyio
 from smolagents import MultiStepAgent
 
 from ._errors import ProtocolError
-from ._runs import run_in_thread
+from ._runs import Run
 from ._session import Session
 from ._telemetry import logger, span
 from ._threads import call_user, in_thread
@@ -36,11 +36,22 @@ _AGENT_INPUTS: dict[str, dict[str, Any]] = {
 class HostTools:
     def __init__(self, session: Session) -> None:
         self.offered: dict[str, Any] = {}
+        self._withdrawn: set[str] = set()
         self._session = session
+
+    def offer(self, tools: dict[str, Any]) -> None:
+        self._withdrawn = (self._withdrawn | self.offered.keys()) - tools.keys()
+        self.offered = tools
+
+    @property
+    def may_be_called(self) -> bool:
+        return bool(self.offered or self._withdrawn)
 
     async def serve(self, call: Reply) -> Request:
         """Call the tool once, and return the poll that carries its result or its exception."""
         limits = self._session.limits
+        if call.name in self._withdrawn:  # honest code may have kept it under another name
+            return self._failure(NameError(f"The tool {call.name} is no longer available."))
         if call.name not in self.offered:
             raise ProtocolError(f"The sandbox called {call.name!r}, which is not among the host_tools.")
         try:
@@ -66,7 +77,9 @@ class HostTools:
         arguments = await in_thread(_bind, name, tool, args, kwargs)
         with anyio.move_on_after(timeout):
             if isinstance(tool, MultiStepAgent):
-                return await run_in_thread(tool, lambda: tool(**arguments))  # gated, so that it can be stopped
+                run = Run(tool)  # which, unlike a plain thread, can be stopped
+                await run.start(lambda: tool(**arguments))
+                return await run.result()
             return await call_user(lambda: tool(**arguments))
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")
 

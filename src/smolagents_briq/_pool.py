@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import anyio
 import anyio.lowlevel
 
-from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, raise_with_cleanup
+from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
 from ._executor import AsyncBriqExecutor
 from ._lifecycle import Lifecycle
 from ._limits import check_count, check_seconds
@@ -28,6 +28,7 @@ from ._threads import Detached, Loop, wait_shielded
 
 _FIRST_BACKOFF = 0.2
 _LONGEST_BACKOFF = 15.0
+_PROBE_GRACE = 2.0  # so that a lease with no time to wait can still take a warm sandbox
 
 
 class PoolStats(NamedTuple):
@@ -43,6 +44,7 @@ class PoolStats(NamedTuple):
 @dataclass(eq=False)
 class _Waiter:
     ticket: int
+    failures_seen: int = 0
     served: anyio.Event = field(default_factory=anyio.Event)
     outcome: AsyncBriqExecutor | Exception | None = None
 
@@ -110,10 +112,10 @@ class ExecutorPool:
         tasks = list(self._tasks)
         for task in tasks:
             task.cancel()
-        failures = []
+        failures, began = [], anyio.current_time()
         for executor, destroying in closes.items():
             try:
-                await executor._tenure.see_through(destroying, shield=True)
+                await executor._tenure.see_through(destroying, shield=True, spent=anyio.current_time() - began)
                 self._closing.discard(executor)
             except Exception as failure:
                 failures.append(failure)
@@ -138,21 +140,32 @@ class ExecutorPool:
         await anyio.lowlevel.checkpoint()
         deadline = anyio.current_time() + timeout
         ticket = next(self._tickets)
-        while True:
+        for _ in range(self._limit + 2):  # all may have slept, but new ones that fail are a fault to report
             if self._loop is None or self._is_closed:
                 raise _not_open()
             waiter = _Waiter(ticket)
-            bisect.insort(self._waiters, waiter, key=lambda each: each.ticket)  # on a second try, in its old place
+            # On a second try, in its old place.
+            bisect.insort(self._waiters, waiter, key=lambda each: each.ticket)
             executor = await self._wait_for_turn(waiter, deadline)
-            try:
-                with suppress(ExecutorError):
-                    if await executor._is_alive() and not self._is_closed:
-                        return executor
-            except BaseException:
-                self._put_back(executor)
-                raise
-            logger.info("Sandbox %s was lost while warm, and is being replaced", executor._sandbox.label)
-            self._retire(executor)
+            if await self._probe(executor, deadline):
+                return executor
+        raise SetupError("The pool's sandboxes start, and are dead by the time that they are leased.")
+
+    async def _probe(self, executor: AsyncBriqExecutor, deadline: float) -> bool:
+        try:
+            with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + _PROBE_GRACE)) as scope:
+                if await executor._is_alive() and not self._is_closed:
+                    return True
+        except ExecutorError:
+            pass
+        except BaseException:
+            self._put_back(executor)
+            raise
+        logger.info("Sandbox %s was lost while warm, and is being replaced", executor._sandbox.label)
+        self._retire(executor)
+        if scope.cancelled_caught:
+            raise PoolTimeout("The warm sandbox did not answer in time.")
+        return False
 
     async def _wait_for_turn(self, waiter: _Waiter, deadline: float) -> AsyncBriqExecutor:
         self._balance()
@@ -217,8 +230,12 @@ class ExecutorPool:
     def _note_failure(self, error: Exception) -> None:
         logger.warning("A pool's sandbox failed to start: %s", error)
         self._last_failure = error
-        if len(self._waiters) > len(self._starting):  # otherwise another start may yet serve each
-            self._waiters.popleft().serve(error)
+        if self._waiters:
+            first = self._waiters[0]
+            first.failures_seen += 1
+            # Another start may yet serve it, but not once as many as are kept warm have failed.
+            if len(self._waiters) > len(self._starting) or first.failures_seen > self._warm_target:
+                self._waiters.popleft().serve(error)
         if not self._is_backing_off:
             self._is_backing_off = True
             self._backoff = _longer(self._backoff)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from ._threads import Detached, start_thread, wait, wait_shielded
 
 _current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
 _claims: dict[int, Run] = {}  # by the id of the agent that its thread is using
+_claims_lock = threading.Lock()
+_GATED = ("model", "python_executor")
 _STOP_WAIT = 1.8
 
 
@@ -36,24 +39,36 @@ class Run:
     """One agent's run. A managed agent that it calls gets a run of its own, stopped with this one."""
 
     def __init__(self, agent: MultiStepAgent) -> None:
-        self.agent = agent
         self.is_stopped = False
         self.is_in_model = False
-        self.outcome: Future[Any] = Future()  # set once the agent is restored
+        self.outcome: Future[Any] = Future()  # set once the agents are restored
         self.calls: set[Detached[Any]] = set()  # to executors, from its thread
+        self._agents = [agent]
+        for each in self._agents:
+            if _machine_of(each) is None:  # so it calls its managed agents itself, and not as host tools
+                self._agents += [other for other in each.managed_agents.values() if other not in self._agents]
 
     async def start(self, work: Callable[[], Any]) -> None:
         """Wait for a stopped run of the same agent to end, then start `work` in a thread."""
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while (earlier := _claims.setdefault(id(self.agent), self)) is not self:
+        while earlier := self._claim():
             if not earlier.is_stopped:
                 raise RuntimeError("This agent is already running. Make one agent for each concurrent run.")
             await wait(earlier.outcome)
         try:
             start_thread(self._main, work)
         except BaseException:
-            del _claims[id(self.agent)]
+            self._release()
             raise
+
+    async def result(self) -> Any:
+        """Cancelling this stops the run."""
+        try:
+            await wait(self.outcome)
+        except BaseException:
+            self.stop()
+            raise
+        return self.outcome.result()
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -71,28 +86,42 @@ class Run:
         if not self.is_in_model:
             await wait_shielded(self.outcome, _STOP_WAIT)
 
+    def _claim(self) -> Run | None:
+        """Take all of our agents, or return the run that has one."""
+        keys = list(map(id, self._agents))
+        with _claims_lock:
+            earlier = next((_claims[key] for key in keys if key in _claims), None)
+            if earlier is None:
+                _claims.update(dict.fromkeys(keys, self))
+        return earlier
+
+    def _release(self) -> None:
+        with _claims_lock:
+            for agent in self._agents:
+                del _claims[id(agent)]
+
     def _main(self, work: Callable[[], Any]) -> None:
         _current.set(self)
         try:
             with self._gated():
-                settle = functools.partial(self.outcome.set_result, work())
+                result = work()
         except BaseException as error:
-            settle = functools.partial(
-                self.outcome.set_exception, error.error if isinstance(error, _Stopped) else error
-            )
-        del _claims[id(self.agent)]
-        settle()
+            self._release()
+            self.outcome.set_exception(error.error if isinstance(error, _Stopped) else error)
+        else:
+            self._release()
+            self.outcome.set_result(result)
 
     @contextmanager
     def _gated(self) -> Iterator[None]:
-        agent = self.agent
-        originals = {name: getattr(agent, name) for name in ("model", "python_executor") if hasattr(agent, name)}
-        for name, original in originals.items():
-            setattr(agent, name, _gate_class(type(original).__name__)(original, self))
+        places = [(agent, name) for agent in self._agents for name in _GATED if hasattr(agent, name)]
+        for agent, name in places:
+            original = getattr(agent, name)
+            setattr(agent, name, _gate_class(type(original).__name__)(original, self, agent))
         try:
             yield
         finally:
-            for name in originals:
+            for agent, name in places:
                 setattr(agent, name, ungated(getattr(agent, name)))  # a callback may have put another there
 
 
@@ -101,9 +130,10 @@ class _Gate:
 
     _original: Any
     _run: Run
+    _agent: MultiStepAgent
 
-    def __init__(self, original: Any, run: Run) -> None:
-        vars(self).update(_original=original, _run=run)
+    def __init__(self, original: Any, run: Run, agent: MultiStepAgent) -> None:
+        vars(self).update(_original=original, _run=run, _agent=agent)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._original, name)
@@ -122,7 +152,7 @@ class _Gate:
         run.is_in_model = True
         try:
             run.check()
-            if cause := poison_of(run.agent):
+            if cause := poison_of(self._agent):
                 raise _Stopped(cause)
             result = method(*args, **kwargs)
         finally:
@@ -147,20 +177,14 @@ def ungated(thing: Any) -> Any:
 
 def poison_of(agent: MultiStepAgent) -> Exception | None:
     """Why the agent's executor, if it is one of ours, runs nothing more."""
+    machine = _machine_of(agent)
+    return None if machine is None else machine.cause
+
+
+def _machine_of(agent: MultiStepAgent) -> StateMachine | None:
     executor = getattr(getattr(agent, "python_executor", None), "_executor", None)
     machine = getattr(executor, "_machine", None)
-    return machine.cause if isinstance(machine, StateMachine) else None
-
-
-async def run_in_thread(agent: MultiStepAgent, work: Callable[[], Any]) -> Any:
-    run = Run(agent)
-    await run.start(work)
-    try:
-        await wait(run.outcome)
-    except BaseException:
-        await run.finish()
-        raise
-    return run.outcome.result()
+    return machine if isinstance(machine, StateMachine) else None
 
 
 @contextmanager

@@ -60,8 +60,8 @@ class Tenure:
                 self._destroying = start_thread(self._destroy, daemon=False)
             return self._destroying
 
-    async def see_through(self, destroying: Future[None], *, shield: bool) -> None:
-        timeout = self._limits.cleanup_timeout
+    async def see_through(self, destroying: Future[None], *, shield: bool, spent: float = 0) -> None:
+        timeout = max(0, self._limits.cleanup_timeout - spent)
         with anyio.move_on_after(timeout, shield=shield):
             await wait_shielded(destroying, min(_COURTESY, timeout))
             await wait(destroying)

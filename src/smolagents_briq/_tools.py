@@ -57,7 +57,7 @@ class Toolbox:
         replaced = tools.keys() | self.on_host.offered.keys()
         kept = {name: digest for name, digest in self._session.tools.items() if name not in replaced}
         self._session.tools = kept | {name: parcel.digest for name, parcel in parcels.items()}
-        self.on_host.offered = on_host
+        self.on_host.offer(on_host)
 
     async def _deliver(self, parcels: list[_Parcel]) -> None:
         if not parcels:

@@ -43,7 +43,8 @@ class Sandbox(Protocol):
     async def exchange(self, message: bytes, timeout: float, max_bytes: int, boot: bool) -> bytearray:
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.
 
-        Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError` or, with `boot`, `SetupError`.
+        Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError`, `Refused` if there is no room
+        for the message, or with `boot`, `SetupError`.
         """
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import anyio
 
-from .._errors import ProtocolError, SetupError, TransportError
+from .._errors import ProtocolError, Refused, SetupError, TransportError
 from .._guest.relay import NOT_LISTENING, SLICE_BYTES
 from .._threads import in_thread, in_thread_if_large
 from .._wire.messages import DETAIL_CHARS, clip
@@ -96,9 +96,9 @@ class BriqLink:
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
                 await _request(remote, write, _PATIENCE)
-            except _OverQuota:
+            except _OverQuota as error:
                 if len(part) <= _SMALL_PART:
-                    raise
+                    raise Refused(f"{error}. Send less, or free some of the sandbox's disk.") from error.__cause__
                 self._part_bytes = _SMALL_PART
             else:
                 parts, offset = parts + 1, offset + len(part)

@@ -75,7 +75,12 @@ class Backoff:
 
     def delay_after(self, error: Exception) -> float | None:
         """How long to wait before the next attempt, or None to give up."""
-        delay: float = min(_FIRST_DELAY * 2**self._attempts, _LONGEST_DELAY) * random.uniform(0.75, 1)
+        delay: float = min(_FIRST_DELAY * 2 ** min(self._attempts, _ATTEMPTS), _LONGEST_DELAY) * random.uniform(
+            0.75, 1
+        )
         delay += getattr(error, "retry_after", None) or 0
+        # A create that briq says is still running is worth the whole deadline: it is making a sandbox.
+        is_creating = getattr(error, "api_code", None) == "idempotency_in_progress"
         self._attempts += 1
-        return delay if self._attempts < _ATTEMPTS and time.monotonic() + delay < self._deadline else None
+        has_time = time.monotonic() + delay < self._deadline
+        return delay if has_time and (is_creating or self._attempts < _ATTEMPTS) else None

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio.abc import UNIXSocketStream
 
 from .._errors import ExecutorError, ProtocolError, SetupError, TransportError
 from .._guest import processes
@@ -105,15 +104,20 @@ class LocalSandbox:
     async def exchange(self, message: bytes, timeout: float, max_bytes: int, boot: bool) -> bytearray:
         try:
             with anyio.move_on_after(timeout):
-                async with await self._connect() as stream:
-                    await stream.send(LENGTH.pack(len(message)))
-                    await stream.send(message)
-                    return await _receive(stream, max_bytes)
-        except (OSError, anyio.BrokenResourceError, anyio.EndOfStream):
+                with await self._connect() as connection:
+                    await _send(connection, LENGTH.pack(len(message)))
+                    await _send(connection, message)
+                    (size,) = LENGTH.unpack(await _receive(connection, LENGTH.size))
+                    if size > max_bytes:
+                        raise ProtocolError(
+                            f"The sandbox's reply is {size:,} bytes, over the limit of {max_bytes:,}."
+                        )
+                    return await _receive(connection, size)
+        except OSError:
             raise await in_thread(self._explain_silence, boot) from None
         raise ReplyLost(f"there was no answer in {timeout:g} s")
 
-    async def _connect(self) -> UNIXSocketStream:
+    async def _connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         # A copy of the door, so that destroy's thread cannot close the descriptor that the loop watches.
         with ours, theirs, self._door.dup() as door:
@@ -121,7 +125,9 @@ class LocalSandbox:
             await anyio.wait_readable(door)  # macOS loses a descriptor that is closed before it is received
             if not door.recv(4096):
                 raise ConnectionResetError
-            return await UNIXSocketStream.from_socket(ours.detach())
+            connection = ours.dup()
+        connection.setblocking(False)
+        return connection
 
     def _environment(self, interpreter: bubblewrap.Interpreter) -> dict[str, str]:
         home = str(self._folder or bubblewrap.HOME)
@@ -166,14 +172,24 @@ class LocalSandbox:
         return error(f"The sandbox {'did not start' if boot else 'is gone'}. {words}".strip())
 
 
-async def _receive(stream: UNIXSocketStream, max_bytes: int) -> bytearray:
-    header = b""
-    while len(header) < LENGTH.size:
-        header += await stream.receive(LENGTH.size - len(header))
-    (size,) = LENGTH.unpack(header)
-    if size > max_bytes:
-        raise ProtocolError(f"The sandbox's reply is {size:,} bytes, over the limit of {max_bytes:,}.")
-    reply = bytearray()
-    while len(reply) < size:
-        reply += await stream.receive(min(size - len(reply), 2**20))
-    return reply
+# Not anyio's UNIXSocketStream, which on asyncio logs an error when data and a cancellation come together.
+
+
+async def _send(connection: socket.socket, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[connection.send(rest) :]
+        except BlockingIOError:
+            await anyio.wait_writable(connection)
+
+
+async def _receive(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        await anyio.wait_readable(connection)
+        chunk = connection.recv(min(size - len(data), 2**20))
+        if not chunk:
+            raise ConnectionResetError
+        data += chunk
+    return data

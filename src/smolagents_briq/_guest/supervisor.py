@@ -30,6 +30,8 @@ class Job:
     def call_host(self, name: str, arguments: Buffer) -> Request | None:
         """Wait for a host tool's result, or return None when the job is stopped first."""
         with self._changed:
+            if self.is_stopping:
+                return None
             self._calls += 1
             self.report(Reply("calling", name=name, call=self._calls, body=arguments))
             self._changed.wait_for(lambda: self._answer is not None or self.is_stopping)

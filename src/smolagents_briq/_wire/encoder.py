@@ -17,7 +17,7 @@ from pathlib import PurePath
 from typing import Any
 
 from . import arrays, images, tables, zones
-from .parsing import MAX_DIGITS, Buffer, dump_json, is_printable
+from .parsing import MAX_DIGITS, Buffer, dump_json_in_pieces, is_printable
 from .values import MAX_DEPTH, PREFIX, Allowance, TooLarge, Unsendable, is_instance
 
 _INT_BOUND = 10**MAX_DIGITS
@@ -36,7 +36,7 @@ class Encoder:
     def encode(self, value: object, name: str) -> bytes:
         """Raise `Unsendable` with the place of the fault, counted from `name`."""
         try:
-            document = dump_json(self.node(value))
+            document = dump_json_in_pieces(self.node(value))
             limit = self.allowance.chars
             if limit is None:
                 self.reserve(len(document))
@@ -88,7 +88,7 @@ class Encoder:
     def attach_json(self, build: Callable[[], Any]) -> int:
         """Attach a part of the document, which then counts in bytes and not in characters."""
         position = len(self._attachments)
-        document = dump_json(build())
+        document = dump_json_in_pieces(build())
         self.reserve(len(document))
         self._attachments.insert(position, document)  # it is read before the attachments that it mentions
         return len(document)

@@ -11,6 +11,7 @@ T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 MAX_DIGITS = 4300  # CPython's own default: it will not print a longer integer
+_PIECE, _FEW = 10_000, 20
 _MAX_NESTING = 320
 _MAX_CONTAINERS = 1_000_000  # three bytes of JSON make a list of 56
 
@@ -30,13 +31,32 @@ def parse_json(data: Buffer, trusted: bool = False) -> Any:
         _check_containers(data)
     try:
         text = data.decode("utf-8", "surrogatepass")
-        return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=_short_int)
+        # Each hook is Python code, so it also lets the event loop's thread have the GIL.
+        return json.loads(
+            text,
+            object_pairs_hook=_without_duplicates,
+            parse_int=_short_int,
+            parse_float=lambda digits: float(digits),
+        )
     except (ValueError, RecursionError) as error:
         raise Malformed(f"invalid JSON: {error}") from None
 
 
 def dump_json(document: Any) -> bytes:
     return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
+
+
+def dump_json_in_pieces(node: Any) -> bytes:
+    """The same as `dump_json`, which holds the GIL throughout: for a long list, a second or more."""
+    if type(node) is list and len(node) > _PIECE:
+        pieces = (dump_json(node[start : start + _PIECE])[1:-1] for start in range(0, len(node), _PIECE))
+    elif type(node) is list and len(node) <= _FEW:
+        pieces = (dump_json_in_pieces(item) for item in node)
+    elif type(node) is dict and len(node) <= _FEW:
+        return b"{%b}" % b",".join(b"%b:%b" % (dump_json(key), dump_json_in_pieces(node[key])) for key in node)
+    else:
+        return dump_json(node)
+    return b"[%b]" % b",".join(pieces)
 
 
 def expect(value: object, kind: type[T]) -> T:
