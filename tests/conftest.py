@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from fake_briq import Cloud, coverage_variables
+from fake_briq import Cloud, COVERAGE
 from helpers import require_bubblewrap
 from hypothesis import HealthCheck, settings
 from memory_machine import MemoryMachine
@@ -47,7 +47,7 @@ def backend_maker(kind, cloud):
     if kind == "local":
         require_bubblewrap()
         return LocalBackend
-    return lambda env=(), **options: LocalBackend(isolation="none", env=coverage_variables() | dict(env), **options)
+    return lambda env=(), **options: LocalBackend(isolation="none", env=COVERAGE | dict(env), **options)
 
 
 @pytest.fixture(params=["briq", "local"])
@@ -84,6 +84,6 @@ def executor(module_executor):
     module_executor.execution_timeout, module_executor.on_output = 30, None
     module_executor("pass")  # takes any late text, and any news of a restart
     yield module_executor
-    if coverage_variables() and module_executor.sandbox.id.startswith("bq_"):
+    if COVERAGE and module_executor.sandbox.id.startswith("bq_"):
         module_executor.execution_timeout, module_executor.on_output = 30, None
         module_executor("__import__('coverage').Coverage.current().save()")  # the next test may kill the kernel

@@ -21,11 +21,17 @@ from pathlib import Path
 
 import psutil
 
+# Taken out of the environment, so that coverage slows the guest and not every script that a test starts.
+COVERAGE = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("COVERAGE_")}
+_measured_relays = set()
+
 
 class BriqError(Exception):
-    def __init__(self, code, message, *, status=None, retry_after=None, idempotency_key=None, sandbox_id=None):
+    def __init__(
+        self, code, message, *, status=None, api_code=None, retry_after=None, idempotency_key=None, sandbox_id=None
+    ):
         super().__init__(f"{message} ({code})")
-        self.code, self.status, self.retry_after = code, status, retry_after
+        self.code, self.status, self.api_code, self.retry_after = code, status, api_code, retry_after
         self.idempotency_key, self.sandbox_id = idempotency_key, sandbox_id
 
 
@@ -263,13 +269,14 @@ class ProcessMachine:
             "HOME": str(self.root / "root"),
             "TMPDIR": str(self.root / "tmp"),
             "FAKE_BRIQ_MACHINE": str(self.root),  # marks the processes that are ours
-            **coverage_variables(),
+            **COVERAGE,
             **env,
         }
+        self._has_woken_cold = False
         self._lock = threading.Lock()
 
     def exec(self, argv, stdin, timeout):
-        if coverage_variables():
+        if COVERAGE:
             argv, stdin = self._measurable(argv, stdin)
         with self._lock:
             if self.state == "destroyed":
@@ -290,7 +297,10 @@ class ProcessMachine:
     def _measurable(self, argv, stdin):
         """The same command in a form that coverage can follow: with site, and from a file."""
         if argv[-1] != "-":
-            return [word for word in argv if word != "-S"], stdin
+            kind = argv[-3], argv[-1] == "0", self._has_woken_cold  # one of each is enough
+            is_new = kind not in _measured_relays
+            _measured_relays.add(kind)
+            return [word for word in argv if not (is_new and word == "-S")], stdin
         script = self.root / "guest/_guest/boot.py"
         self.write_file(script, stdin.encode())
         return [argv[0], str(script)], None
@@ -317,6 +327,7 @@ class ProcessMachine:
 
     def wake_cold(self):
         with self._lock:
+            self._has_woken_cold = True
             self._kill_all()
             shutil.rmtree(self.root / "tmp")
             (self.root / "tmp").mkdir()
@@ -328,12 +339,13 @@ class ProcessMachine:
             shutil.rmtree(self.root, ignore_errors=True)
 
     def _kill_all(self):
-        if coverage_variables():  # which saves its data on SIGTERM; the kernel first, as it dies with its parent
+        if COVERAGE:  # which saves its data on SIGTERM; the kernel first, as it dies with its parent
             for process in sorted(self.processes(), key=lambda each: -each.pid):
                 _signal_all([process], signal.SIGTERM)
                 deadline = time.monotonic() + 1
-                while process in self.processes() and time.monotonic() < deadline:
-                    time.sleep(0.005)
+                with contextlib.suppress(psutil.Error):
+                    while process.status() != "zombie" and time.monotonic() < deadline:
+                        time.sleep(0.01)
         while victims := self.processes():
             _signal_all(victims, signal.SIGKILL)
             time.sleep(0.001)
@@ -361,5 +373,3 @@ def _signal_all(processes, number):
             process.send_signal(number)
 
 
-def coverage_variables():
-    return {name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")}

@@ -84,6 +84,11 @@ class MemoryMachine:
         if word == "die":
             self.has_kernel = False
             return Reply("died", result="The kernel exited.", kernel_lost=True)
+        if word == "spin_then_call":
+            self._spin(job)
+            job.call_host("note", encoded([[tag], {}]))
+            time.sleep(0.05)  # as the kernel unwinds
+            return Reply("stopped")
         if word == "call":
             answer = job.call_host("note", encoded([[tag], {}]))
             return Reply("ok", result=bytes(answer.body).decode()[6:-2]) if answer else Reply("stopped")

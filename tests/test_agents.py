@@ -219,3 +219,14 @@ async def test_200_runs_at_once_take_no_thread_from_the_application(memory_cloud
         for n in range(200):
             tasks.start_soon(run, n)
     assert answers == {n: str(n) for n in range(200)} and not memory_cloud.machines
+
+
+@pytest.mark.filterwarnings("ignore:The managed agent")
+async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():
+    model = StuckModel("1", "2", "3")
+    helper = agent_for(None, model=model, name="helper", description=".")
+    manager = agent_for(None, "helper('Work.')", "unused", managed_agents=[helper])
+    await cancel_when(model.entered.is_set, run_agent, manager, "Delegate.")
+    model.release.set()
+    await until(lambda: helper.model is model)
+    assert (manager.model.calls, model.calls) == (1, 1)

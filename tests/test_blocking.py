@@ -120,6 +120,8 @@ def test_blocking_outlives_its_loop_only_to_clean_up(library, memory_cloud):
         runner.run(executor.start()) if " " in library else anyio.run(executor.start, backend=library)
         with pytest.raises(ExecutorUnusable, match="loop that started it has ended"):
             executor.blocking("echo 1")
+    with pytest.raises(ExecutorUnusable, match="outside the event loop that started it"):
+        anyio.run(executor.execute, "echo 1")
     executor.blocking.delete()
     assert not memory_cloud.machines and executor.blocking.sandbox is None
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import time
 import types
 
 import anyio
@@ -10,6 +11,7 @@ from fake_briq import BriqError, Cloud, Held, ProcessMachine, dropped, forbidden
 from helpers import agent_for, until, wait_until
 from test_executor import double
 from test_host_tools import Host
+from test_hostile_guest import forge
 
 from smolagents_briq import (
     AsyncBriqExecutor,
@@ -292,3 +294,35 @@ def test_a_kernel_that_died_between_actions_is_noticed(cloud):
         with pytest.raises(KernelDied, match="did not run"):
             executor(RECORD)
         assert executor.list_files() == []
+
+
+async def test_a_create_that_is_still_running_is_waited_for(memory_cloud):
+    def in_progress(call, apply):
+        raise BriqError("outcome_unknown", "in progress", status=409, api_code="idempotency_in_progress")
+
+    memory_cloud.inject("create_sandbox", unanswered)
+    memory_cloud.inject("create_sandbox", in_progress, times=30)
+    async with AsyncBriqExecutor(client=memory_cloud.client()):
+        assert memory_cloud.count("create_sandbox") == 32 and memory_cloud.most_alive == 1
+
+
+def test_a_full_disk_refuses_an_upload_but_cannot_leave_an_action_waiting(cloud):
+    cloud.max_file_bytes = 0
+    with BriqExecutor(client=cloud.client(), host_tools=["host"]) as executor:
+        executor.send_tools({"host": Host(bytes)})
+        with pytest.raises(ValueError, match="free some of the sandbox's disk"):
+            executor.upload(bytes(10**6), "f")
+        with pytest.raises(TransportError, match="too large"):
+            executor("host(10**6)")
+
+
+async def test_a_reply_that_is_read_late_is_not_taken_for_an_overrun(memory_cloud, monkeypatch):
+    def stale(call, apply):
+        reply = forge(status="running")(call, apply)
+        time.sleep(0.3)
+        return reply
+
+    async with AsyncBriqExecutor(client=memory_cloud.client(), execution_timeout=0.1) as executor:
+        monkeypatch.setattr(_channel, "_OVERRUN", 0.1)
+        memory_cloud.inject("exec", stale, times=2)
+        assert (await executor.execute("echo 1")).output == "1"

@@ -154,6 +154,11 @@ def test_every_table_round_trips(values, index, labels, rows):
         pd.testing.assert_series_equal(round_trip(frame.iloc[:, 0]), frame.iloc[:, 0], check_index_type=rows == 3)
 
 
+def test_a_long_list_round_trips():
+    value = {"rows": [[n / 7 for n in range(25_000)]]}
+    assert round_trip(value) == value
+
+
 def test_unusual_arrays_go_in():
     masked = np.ma.masked_less([1, 2, 3], 2)
     assert round_trip(masked).tolist() == [None, 2, 3]

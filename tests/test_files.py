@@ -116,3 +116,17 @@ async def test_a_cancelled_or_late_upload_leaves_the_old_file(cloud):
             held.released.set()
             await until(held.applied.is_set)
         assert await executor.download("f") == b"old"
+
+
+def test_a_source_that_does_not_end_is_given_up(memory_cloud):
+    reader, writer = os.pipe()
+    limits = Limits(transfer_timeout=0.2)
+    with BriqExecutor(client=memory_cloud.client(), limits=limits) as executor, open(reader, "rb", 0) as source:
+        with open(writer, "wb"):
+            os.set_blocking(reader, False)
+            with pytest.raises(ValueError, match="non-blocking"):
+                executor.upload(source, "f")
+            os.set_blocking(reader, True)
+            with pytest.raises(ExecutionTimeout, match="source could not be read"):
+                executor.upload(source, "f")
+        assert executor.lifecycle is Lifecycle.READY and not memory_cloud.machine.files

@@ -2,6 +2,7 @@ import contextvars
 import sqlite3
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anyio
@@ -161,9 +162,11 @@ def test_threads_can_call_and_processes_are_told_that_they_cannot(hosting):
 
 def test_a_tool_that_is_no_longer_offered_is_gone(hosting):
     hosting.send_tools({"host": Host(str)})
+    hosting("alias = host")
     hosting.send_tools({})
-    with pytest.raises(CodeError, match="NameError"):
-        hosting("host(1)")
+    for name in ("host", "alias"):
+        with pytest.raises(CodeError, match="NameError"):
+            hosting(f"{name}(1)")
 
 
 async def test_tools_run_in_the_right_thread_with_the_callers_context(backend):
@@ -217,3 +220,13 @@ def test_a_tool_cannot_call_its_own_executor_but_can_close_it(backend):
         with pytest.raises(ExecutorUnusable, match="closed"):
             executor("host()")
     assert executor.lifecycle is Lifecycle.DESTROYED
+
+
+def test_a_call_that_races_with_an_interrupt_is_not_made(memory_cloud):
+    with BriqExecutor(client=memory_cloud.client(), host_tools=["note"], recover=True) as executor:
+        executor.send_tools({"note": Host((calls := []).append)})
+        with ThreadPoolExecutor() as threads:
+            action = threads.submit(executor, "spin_then_call 1")
+            memory_cloud.machine.spinning.wait()
+            executor.interrupt()
+        assert isinstance(action.exception(), ExecutionInterrupted) and not calls

@@ -5,7 +5,16 @@ import pytest
 from fake_briq import BriqError, Held, forbidden
 from helpers import until
 
-from smolagents_briq import AsyncBriqExecutor, ExecutorPool, ExecutorUnusable, Lifecycle, PoolStats, PoolTimeout
+from smolagents_briq import (
+    AsyncBriqExecutor,
+    ExecutorPool,
+    ExecutorUnusable,
+    Lifecycle,
+    PoolStats,
+    PoolTimeout,
+    SetupError,
+    _pool,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -130,3 +139,34 @@ async def test_misuse_is_explained():
         ExecutorPool(AsyncBriqExecutor, warm=3, limit=2)
     with pytest.raises(TypeError, match="factory"):
         ExecutorPool(AsyncBriqExecutor(), warm=0, limit=1)
+
+
+async def test_failures_reach_the_caller_while_another_start_hangs(make_pool, memory_cloud):
+    memory_cloud.inject("create_sandbox", held := Held())
+    memory_cloud.inject("create_sandbox", forbidden, times=99)
+    async with make_pool(warm=1, limit=5) as pool:
+        await until(held.arrived.is_set)
+        with pytest.raises(BriqError, match="forbidden"):
+            await pool.lease().__aenter__()
+        held.released.set()
+
+
+async def test_sandboxes_that_are_always_dead_are_not_made_for_ever(make_pool, memory_cloud):
+    def probe_fails(call, apply):
+        return apply() if call.arguments["argv"][-1] == "-" else forbidden(call, apply)
+
+    memory_cloud.inject("exec", probe_fails, times=999)
+    async with make_pool(warm=0, limit=1) as pool:
+        with pytest.raises(SetupError, match="dead by the time"):
+            await pool.lease().__aenter__()
+    assert memory_cloud.count("create_sandbox") == 3
+
+
+async def test_the_timeout_covers_the_probe(make_pool, memory_cloud, monkeypatch):
+    monkeypatch.setattr(_pool, "_PROBE_GRACE", 0.01)
+    async with make_pool(warm=1, limit=1) as pool:
+        await until(lambda: pool.stats().warm)
+        memory_cloud.inject("exec", held := Held())
+        with pytest.raises(PoolTimeout, match="did not answer"):
+            await pool.lease(0).__aenter__()
+        held.released.set()
