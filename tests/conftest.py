@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from fake_briq import Cloud, COVERAGE
+from fake_briq import COVERAGE, Cloud
 from helpers import require_bubblewrap
 from hypothesis import HealthCheck, settings
 from memory_machine import MemoryMachine
@@ -13,6 +13,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile("soak" if os.environ.get("SOAK") else "seeded")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def coverage_only_for_the_guest():
+    """Measuring every script that a test starts would double the suite's time."""
+    for name in COVERAGE:
+        del os.environ[name]
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -21,8 +21,7 @@ from pathlib import Path
 
 import psutil
 
-# Taken out of the environment, so that coverage slows the guest and not every script that a test starts.
-COVERAGE = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("COVERAGE_")}
+COVERAGE = {name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")}
 _measured_relays = set()
 
 
@@ -371,5 +370,3 @@ def _signal_all(processes, number):
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-
-

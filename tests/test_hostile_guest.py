@@ -203,7 +203,7 @@ async def test_a_guest_that_never_finishes_is_neither_awaited_nor_hammered(monke
         cloud.inject("exec", forge(status="running"), times=999)
         with pytest.raises(ProtocolError, match="deadline"), anyio.fail_after(PATIENCE):
             await executor.execute("echo 1")
-    assert cloud.count("exec") <= 4
+    assert cloud.count("exec") <= 5  # the boot, the action, two polls a second apart, and one once it is overdue
 
 
 async def test_a_guest_cannot_call_past_the_cap(memory_cloud):

@@ -176,7 +176,7 @@ def _with_arguments_of(
     constructor: Callable[P, object],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
     """Give an `__init__` the signature of another class, for type checkers and for `help`."""
-    return functools.wraps(constructor.__init__, assigned=())  # type: ignore[misc]
+    return functools.wraps(constructor.__init__, assigned=())
 
 
 class BriqExecutor(BlockingExecutor):
