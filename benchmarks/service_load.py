@@ -1,0 +1,140 @@
+"""The example service under load: three-step runs, 20 at a time, with every third client disconnecting."""
+
+import contextlib
+import gc
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+
+import anyio
+import httpx
+from measure import goal, percentile
+
+TASKS = {
+    "kernels": "x = 1\n---\nx += 1\n---\nfinal_answer(x)",
+    "no kernels": "echo 1\n---\necho 2\n---\nanswer 2",
+}
+ABANDONED = {"kernels": "x = 1\n---\nimport time; time.sleep(60)", "no kernels": "echo 1\n---\nspin"}
+BLOCKING_EVENTS = {"open", "subprocess.Popen", "time.sleep", "socket.connect", "os.listdir", "os.scandir", "import"}
+TICK = 0.002
+
+
+async def watch_stalls(stalls):
+    while True:
+        started = time.perf_counter()
+        await anyio.sleep(TICK)
+        stalls[0] = max(stalls[0], time.perf_counter() - started - TICK)
+
+
+async def idle():
+    """A loop with nothing to do, which shows how long the CPU load alone stalls one."""
+    stalls = [0]
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch_stalls, stalls)
+        await anyio.wait_readable(0)
+        tasks.cancel_scope.cancel()
+    print(stalls[0])
+
+
+async def serve(kind, descriptor):
+    import service
+    import uvicorn
+    from fake_briq import Cloud, ProcessMachine
+    from memory_machine import MemoryMachine
+
+    from smolagents_briq import BriqBackend
+
+    def audit(event, arguments):
+        if event in BLOCKING_EVENTS and threading.current_thread() is threading.main_thread():
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+            blocking.extend([event] * any("/smolagents_briq/" in frame.f_code.co_filename for frame in frames))
+
+    def holdings():
+        gc.collect()
+        ours = [thread for thread in threading.enumerate() if thread.name == "smolagents-briq"]
+        return len(cloud.machines), len(ours), len(os.listdir("/proc/self/fd"))
+
+    cloud, stalls, blocking = Cloud(ProcessMachine if kind == "kernels" else MemoryMachine), [0], []
+    app = service.create_app(
+        service.TaskAsCode(), BriqBackend(client=cloud.client()), warm=4, limit=20, patience=600
+    )
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    before = holdings()
+    async with anyio.create_task_group() as serving:
+        serving.start_soon(server.serve, [socket.socket(fileno=descriptor)])
+        await anyio.wait_readable(0)  # the client has warmed it up
+        os.read(0, 1)
+        sys.addaudithook(audit)
+        async with anyio.create_task_group() as watching:
+            watching.start_soon(watch_stalls, stalls)
+            await anyio.wait_readable(0)
+            watching.cancel_scope.cancel()
+        server.should_exit = True
+    await anyio.sleep(1)
+    left = [max(0, now - then) for now, then in zip(holdings(), (*before[:2], before[2] - 1), strict=True)]
+    print(json.dumps({"stall": stalls[0], "left": left, "blocking": blocking}))
+
+
+async def request(client, kind, number, times):
+    if number % 3 == 2:  # it goes once its first step is done, so during its second
+        async with client.stream("POST", "/stream", json={"task": ABANDONED[kind]}) as response:
+            await anext(lines := response.aiter_lines())
+            await anyio.sleep(0.1)
+            await lines.aclose()
+        return
+    started = time.perf_counter()
+    assert (await client.post("/run", json={"task": TASKS[kind]})).json() == {"answer": "2"}
+    times.append(time.perf_counter() - started)
+
+
+async def load(kind, runs):
+    def start(*arguments, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return stack.enter_context(subprocess.Popen([sys.executable, __file__, *arguments], **pipes, **options))
+
+    async def worker():
+        for number in numbers:
+            await request(client, kind, number, times)
+
+    with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = start("serve", kind, str(listener.fileno()), pass_fds=[listener.fileno()])
+        url, numbers, times = f"http://127.0.0.1:{listener.getsockname()[1]}", iter(range(runs)), []
+        async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
+            for number in (0, 2):
+                await request(client, kind, number, [])
+            idler = start("idle")
+            os.write(server.stdin.fileno(), b"!")
+            started = time.perf_counter()
+            async with anyio.create_task_group() as tasks:
+                for _ in range(20):
+                    tasks.start_soon(worker)
+            seconds = time.perf_counter() - started
+        idle_stall, report = float(idler.communicate()[0]), json.loads(server.communicate()[0])
+    print(f"\nThe service on the briq stand-in at 0 ms a request, with {kind}: {runs} runs")
+    print(f"  {runs / seconds:.1f} runs/s; p50 {percentile(times, 50):.2f} s, p99 {percentile(times, 99):.2f} s")
+    goal(
+        f"longest stall, {report['stall'] * 1e3:.0f} ms / an idle loop's {idle_stall * 1e3:.0f} ms",
+        report["stall"] / idle_stall,
+        at_most=20,
+    )
+    goal(
+        f"blocking calls of ours on the loop {sorted(set(report['blocking']))}", len(report["blocking"]), at_most=0
+    )
+    for name, count in zip(("sandboxes", "threads", "descriptors"), report["left"], strict=True):
+        goal(f"{name} left", count, at_most=0)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["idle"]:
+            anyio.run(idle)
+        case ["serve", kind, descriptor]:
+            anyio.run(serve, kind, int(descriptor))
+        case _:
+            anyio.run(load, "kernels", 100)
+            anyio.run(load, "no kernels", 1000)
