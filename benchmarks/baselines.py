@@ -13,7 +13,7 @@ from jupyter_client.manager import KernelManager
 from smolagents import AgentLogger
 from smolagents.remote_executors import DockerExecutor, RemotePythonExecutor, _create_kernel_http
 
-from smolagents_briq import BriqExecutor
+from smolagents_briq import BriqExecutor, LocalBackend
 
 RUN_FROM_A_FILE = """
 import sys, jupyter_client
@@ -58,7 +58,7 @@ def docker_path():
             RemotePythonExecutor.__init__(executor, [], AgentLogger(level=-1))
             kernel = _create_kernel_http(f"http://{address}/api/kernels?token=t{token}", executor.logger)
             executor.ws_url = f"ws://{address}/api/kernels/{kernel}/channels?token=t{token}"
-            executor.installed_packages = ["smolagents"]
+            executor.installed_packages = ["numpy", "PIL"]  # in its favour: it would call pip on every run
             yield executor
         finally:
             gateway.terminate()
@@ -89,6 +89,10 @@ def manner_of_0_1_0(latency=0.0):
 
         sandbox.exec(START_A_KERNEL)
         yield run
+
+
+def ours_locally(**options):
+    return BriqExecutor(backend=LocalBackend(), **options)
 
 
 @contextlib.contextmanager

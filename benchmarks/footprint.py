@@ -5,28 +5,24 @@ import os
 import statistics
 
 import psutil
-from baselines import docker_path, raw_kernel
+from baselines import docker_path, ours_locally, raw_kernel
 from measure import goal, megabytes, timed
 
-from smolagents_briq import BriqExecutor, LocalBackend
 
-
-def enter(stack, manager):
+def enter(stack, opener):
     """What it gives, and the processes that it has started."""
     before = set(psutil.Process().children(recursive=True))
-    executor = stack.enter_context(manager)
+    executor = stack.enter_context(opener())
     executor("1 + 1")
-    return executor, set(psutil.Process().children(recursive=True)) - before
+    family = set(psutil.Process().children(recursive=True)) - before
+    assert family
+    return executor, family
 
 
 def at_rest():
     with contextlib.ExitStack() as stack:  # all at once, so that they share library pages alike
-        managers = {
-            "bare kernel": raw_kernel,
-            "ours": lambda: BriqExecutor(backend=LocalBackend()),
-            "Docker path": docker_path,
-        }
-        families = {name: enter(stack, make())[1] for name, make in managers.items()}
+        openers = {"bare kernel": raw_kernel, "ours": ours_locally, "Docker path": docker_path}
+        families = {name: enter(stack, opener)[1] for name, opener in openers.items()}
         sizes = {
             name: sum(each.memory_full_info().pss for each in family) / 2**20 for name, family in families.items()
         }
@@ -36,7 +32,7 @@ def at_rest():
 
 def over_time():
     with contextlib.ExitStack() as stack:
-        executor, family = enter(stack, BriqExecutor(backend=LocalBackend()))
+        executor, family = enter(stack, ours_locally)
         rows = []
         for _ in range(10):
             times = [timed(executor, f"def f(): return {n}\nprint(f()); {n}") for n in range(1000)]

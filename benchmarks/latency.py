@@ -7,12 +7,12 @@ import time
 from functools import partial
 
 import anyio
-from baselines import docker_path, manner_of_0_1_0, ours_on_briq, raw_kernel, stand_in
+from baselines import docker_path, manner_of_0_1_0, ours_locally, ours_on_briq, raw_kernel, stand_in
 from fake_briq import Cloud
 from measure import goal, in_turns
 from smolagents import FinalAnswerTool, LocalPythonExecutor, tool
 
-from smolagents_briq import AsyncBriqExecutor, BriqBackend, BriqExecutor, ExecutorPool, LocalBackend
+from smolagents_briq import AsyncBriqExecutor, BriqBackend, ExecutorPool, LocalBackend
 
 FLOOR, DOCKER, LOCAL = "raw jupyter_client (the floor)", "smolagents' Docker path", "ours, local"
 BRIQ, BRIQ_50 = "ours, briq stand-in at 0 ms a request", "ours, briq stand-in at 50 ms a request"
@@ -20,7 +20,7 @@ OLD, OLD_50 = "the manner of 0.1.0, stand-in at 0 ms", "the manner of 0.1.0, sta
 UNISOLATED = "LocalPythonExecutor (no isolation)"
 OPENERS = {
     FLOOR: raw_kernel,
-    LOCAL: lambda: BriqExecutor(backend=LocalBackend()),
+    LOCAL: ours_locally,
     BRIQ: ours_on_briq,
     BRIQ_50: partial(ours_on_briq, 0.05),
     DOCKER: docker_path,

@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import pandas as pd
 import psutil
-from baselines import ours_on_briq
+from baselines import ours_locally, ours_on_briq
 from measure import goal, in_turns, peak_growth
 
-from smolagents_briq import BriqExecutor, Limits, LocalBackend
+from smolagents_briq import Limits
 
 FLOOD = "line = 'x' * 99\nfor _ in range({lines}): print(line)"
 
@@ -28,7 +28,7 @@ def _cat():
 
 def flood(lines, rounds):
     code = FLOOD.format(lines=lines)
-    with BriqExecutor(backend=LocalBackend(), execution_timeout=600) as executor:
+    with ours_locally(execution_timeout=600) as executor:
         executor("pass")
         (supervisor,) = psutil.Process().children()[0].children()
         _, (host, guest) = peak_growth([os.getpid(), supervisor.pid], lambda: executor(code))
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     flood(10**6, rounds=5)
     flood(10**7, rounds=1)
     options = {"rich_values": True, "limits": Limits(value_bytes=100 * 2**20)}
-    with BriqExecutor(backend=LocalBackend(), **options) as local:
+    with ours_locally(**options) as local:
         transfers("local", local)
     with ours_on_briq(**options) as briq:
         transfers("briq stand-in at 0 ms a request (whose own buffers count as the host's)", briq)
