@@ -1,12 +1,12 @@
 """Memory at rest, and time and memory over 10,000 actions."""
 
 import contextlib
+import itertools
 import os
-import statistics
 
 import psutil
 from baselines import docker_path, ours_locally, raw_kernel
-from measure import goal, megabytes, timed
+from measure import goal, in_turns, megabytes
 
 
 def enter(stack, opener):
@@ -31,19 +31,27 @@ def at_rest():
 
 
 def over_time():
+    def act(executor):
+        number = next(numbers)
+        executor(f"def f(): return {number}\nprint(f()); {number}")
+
+    def memory():
+        return megabytes(os.getpid(), "VmRSS"), sum(megabytes(each.pid, "VmRSS") for each in family)
+
     with contextlib.ExitStack() as stack:
-        executor, family = enter(stack, ours_locally)
-        rows = []
-        for _ in range(10):
-            times = [timed(executor, f"def f(): return {n}\nprint(f()); {n}") for n in range(1000)]
-            guest = sum(megabytes(each.pid, "VmRSS") for each in family)
-            rows.append((statistics.median(times) * 1e3, megabytes(os.getpid(), "VmRSS"), guest))
-    print("\n10,000 actions, local")
-    for name, row in (("first", rows[0]), ("last", rows[-1])):
-        print("  the {} thousand: {:.2f} ms; after it, host {:.1f} MB and sandbox {:.1f} MB".format(name, *row))
-    goal("time, last / first", rows[-1][0] / rows[0][0], at_most=1.1)
-    goal("growth of the host, MB", rows[-1][1] - rows[0][1], at_most=2)
-    goal("growth of the sandbox, MB", rows[-1][2] - rows[0][2], at_most=2)
+        numbers, sizes = itertools.count(), []
+        (old, family), (new, _) = enter(stack, ours_locally), enter(stack, ours_locally)
+        for _ in range(9):
+            for _ in range(1000):
+                act(old)
+            sizes.append(memory())
+        # In turns with a new executor, since the machine's own speed drifts over a minute.
+        contestants = {"the first thousand": lambda: act(new), "the last thousand": lambda: act(old)}
+        first, last = in_turns("10,000 actions, local", contestants, 100, burst=10).values()
+        sizes.append(memory())
+    goal("time, last / first", last / first, at_most=1.1)
+    for name, early, late in zip(("host", "sandbox"), sizes[0], sizes[-1], strict=True):
+        goal(f"growth of the {name} from {early:.1f} MB after the first thousand", late - early, at_most=2)
 
 
 if __name__ == "__main__":
