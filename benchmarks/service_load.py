@@ -54,12 +54,16 @@ async def serve(kind, descriptor):
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
             blocking.extend([event] * any("/smolagents_briq/" in frame.f_code.co_filename for frame in frames))
 
+    def time_collection(phase, info):
+        collections.append(time.thread_time() - (collections.pop() if phase == "stop" else 0))
+
     def holdings():
         gc.collect()
         ours = [thread for thread in threading.enumerate() if thread.name == "smolagents-briq"]
         return len(cloud.machines), len(ours), len(os.listdir("/proc/self/fd"))
 
     cloud, stalls, blocking = Cloud(ProcessMachine if kind == "kernels" else MemoryMachine), [0], []
+    collections = []  # the garbage collector's, each of which stops every thread
     app = service.create_app(
         service.TaskAsCode(), BriqBackend(client=cloud.client()), warm=4, limit=20, patience=600
     )
@@ -70,14 +74,17 @@ async def serve(kind, descriptor):
         await anyio.wait_readable(0)  # the client has warmed it up
         os.read(0, 1)
         sys.addaudithook(audit)
+        gc.callbacks.append(time_collection)
         async with anyio.create_task_group() as watching:
             watching.start_soon(watch_stalls, stalls)
             await anyio.wait_readable(0)
             watching.cancel_scope.cancel()
+        gc.callbacks.remove(time_collection)
+        longest_collection = max(collections[:-1])
         server.should_exit = True
     await anyio.sleep(1)
     left = [max(0, now - then) for now, then in zip(holdings(), (*before[:2], before[2] - 1), strict=True)]
-    print(json.dumps({"stall": stalls[0], "left": left, "blocking": blocking}))
+    print(json.dumps({"stall": stalls[0], "gc": longest_collection, "left": left, "blocking": blocking}))
 
 
 async def request(client, kind, number, times):
@@ -117,6 +124,7 @@ async def load(kind, runs):
         idle_stall, report = float(idler.communicate()[0]), json.loads(server.communicate()[0])
     print(f"\nThe service on the briq stand-in at 0 ms a request, with {kind}: {runs} runs")
     print(f"  {runs / seconds:.1f} runs/s; p50 {percentile(times, 50):.2f} s, p99 {percentile(times, 99):.2f} s")
+    print(f"  the longest garbage collection took {report['gc'] * 1e3:.0f} ms of CPU")
     goal(
         f"longest stall, {report['stall'] * 1e3:.0f} ms / an idle loop's {idle_stall * 1e3:.0f} ms",
         report["stall"] / idle_stall,
