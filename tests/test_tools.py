@@ -11,6 +11,7 @@ from math import pi
 from typing import Literal, Optional
 
 import pytest
+import requests
 from helpers import agent_for, run_script
 from smolagents import LocalPythonExecutor, Tool, default_tools, tool
 
@@ -82,6 +83,12 @@ class Connected(Scale):
     def __init__(self, path=":memory:"):
         super().__init__()
         self.connection = sqlite3.connect(path)
+
+
+class WithSession(Scale):
+    def __init__(self):
+        super().__init__()
+        self.session = requests.Session()  # its pool is a mapping that raises when iterated
 
 
 class FromEnvironment(Scale):
@@ -201,6 +208,7 @@ def changed(instance, **attributes):
         (Scale(k=1), "scale({'x': 5})"),
         (Lazy(), "scale(5)"),
         (Equipped(), "scale(5)"),
+        (WithSession(), "scale(5)"),
         (changed(Scale(), name="renamed"), "renamed(5)"),
         (pick, "[pick([2, 1, 3]), pick([2, 1, 3], 'max', limit=2), pick({'items': [4]})]"),
         (helped, "helped(10)"),
@@ -229,6 +237,7 @@ def test_an_async_tool_is_a_plain_function(executor):
         (lambda: Scale(k=KEY), "differ in k"),
         (lambda: changed(Scale(), extra=lambda: 1), "differ in extra"),
         (lambda: Connected(), "differ in connection"),
+        (lambda: changed(Scale(), k=requests.Session()), "differ in k"),
         (FromEnvironment, "differ in home"),
         (Unbuildable, "raised KeyError"),
         (lambda: Required(2), "constructor needs k"),

@@ -60,7 +60,7 @@ class _Outliner:
             value = set(value)  # PythonInterpreterTool lists a set, whose order differs between processes
         try:
             return hashlib.sha256(ascii(self._outline(value, ())).encode()).hexdigest()
-        except _Opaque:
+        except Exception:  # _Opaque, or the object's own refusal to be read
             return None
 
     def _outline(self, value: object, parents: tuple[int, ...]) -> object:
@@ -100,6 +100,9 @@ class _Outliner:
             raise _Opaque
         outlines = {}
         for name, attribute in sorted(vars(value).items()):
-            with suppress(*[_Opaque] * self._allows_hidden_parts):
+            try:
                 outlines[name] = inner(attribute)
+            except Exception:
+                if not self._allows_hidden_parts:
+                    raise
         return outlines
