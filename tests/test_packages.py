@@ -136,3 +136,17 @@ def test_the_guest_runs_on_python_3_10():
         executor.send_variables({"given": {1: b"x"}})
         assert executor("import sys; final_answer((sys.version_info[:2], given))").output == ((3, 10), {1: b"x"})
     assert executor.lifecycle is Lifecycle.DESTROYED
+
+
+@pytest.mark.parametrize(
+    ("spec", "distribution"),
+    [
+        ("pdfminer.six", "pdfminer.six"),
+        ("web.py", "web.py"),
+        ("oslo.config", "oslo-config"),
+        ("absent.sub", "absent"),
+    ],
+)
+def test_a_dotted_name_asks_for_the_right_distribution(unisolated, spec, distribution):
+    with pytest.raises(SetupError, match=rf"No matching distribution found for {distribution}\s*$"):
+        BriqExecutor([spec], backend=unisolated(env=OFFLINE))

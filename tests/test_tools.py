@@ -1,6 +1,7 @@
 """A tool in the sandbox gives what it gives locally, or is refused with the remedy."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 import os
@@ -8,8 +9,9 @@ import re
 import sqlite3
 import urllib.parse
 from math import pi
-from typing import Literal, Optional
+from typing import Literal, NamedTuple, Optional
 
+import pydantic
 import pytest
 import requests
 from helpers import agent_for, run_script
@@ -89,6 +91,71 @@ class WithSession(Scale):
     def __init__(self):
         super().__init__()
         self.session = requests.Session()  # its pool is a mapping that raises when iterated
+
+
+class Converting(Scale):
+    def setup(self):
+        self.k = float(self.k)
+
+
+class Suffixed(Scale):
+    def __init__(self, is_loud=True):
+        super().__init__()
+        if is_loud:
+            self.suffix = "!"
+
+
+class Config:
+    rate = 1
+
+
+Config.rate = 3
+
+
+class Configured(Scale):
+    def forward(self, x):
+        return Config.rate * x
+
+
+@functools.singledispatch
+def kind_of(x):
+    return "anything"
+
+
+kind_of.register(int, lambda x: "int")
+
+
+class Dispatching(Scale):
+    def forward(self, x):
+        return kind_of(x)
+
+
+@tool
+def defaulted(home: str = os.environ["HOME"]) -> str:
+    """Has a default from the environment.
+
+    Args:
+        home: A folder.
+    """
+    return home
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Pair(NamedTuple):
+    left: int
+    right: int = 2
+
+
+class Typed(Scale):
+    def forward(self, x):
+        return [Colour(1).name, sum(Pair(x)), Model().n]
+
+
+class Model(pydantic.BaseModel):
+    n: int = 1
 
 
 class FromEnvironment(Scale):
@@ -208,6 +275,7 @@ def changed(instance, **attributes):
         (Scale(k=1), "scale({'x': 5})"),
         (Lazy(), "scale(5)"),
         (Equipped(), "scale(5)"),
+        (Typed(), "scale(5)"),
         (WithSession(), "scale(5)"),
         (changed(Scale(), name="renamed"), "renamed(5)"),
         (pick, "[pick([2, 1, 3]), pick([2, 1, 3], 'max', limit=2), pick({'items': [4]})]"),
@@ -238,6 +306,11 @@ def test_an_async_tool_is_a_plain_function(executor):
         (lambda: changed(Scale(), extra=lambda: 1), "differ in extra"),
         (lambda: Connected(), "differ in connection"),
         (lambda: changed(Scale(), k=requests.Session()), "differ in k"),
+        (lambda: Converting(k=3), "differ in k"),
+        (lambda: Suffixed(is_loud=False), "differ in suffix"),
+        (Configured, "differ in Config.rate"),
+        (Dispatching, "differ in kind_of.registry"),
+        (lambda: defaulted, r"differ in defaulted\(home=\)"),
         (FromEnvironment, "differ in home"),
         (Unbuildable, "raised KeyError"),
         (lambda: Required(2), "constructor needs k"),
@@ -270,6 +343,19 @@ def test_a_missing_package_is_explained(make_backend):
         with pytest.raises(ValueError, match="not a smolagents Tool"):
             executor.send_tools({"one": one})
         assert executor.lifecycle is Lifecycle.READY
+
+
+def test_an_import_from_a_namespace_asks_for_that_part(unisolated):
+    @tool
+    def cloudy() -> None:
+        """Imports one part of a namespace package."""
+        from zope import absent  # noqa: F401
+
+    with BriqExecutor(backend=unisolated(env={"PIP_NO_INDEX": "1"})) as executor:
+        with pytest.raises(ValueError, match="No matching distribution found for zope-absent"):
+            executor.send_tools({"cloudy": cloudy})
+        with pytest.raises(TypeError, match="tools must be a Mapping"):
+            executor.send_tools([cloudy])
 
 
 def test_a_rebound_tool_is_put_back(executor):

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from ._errors import Refused
 
 _IMPORT_NAME = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(?:\.\*)?", re.ASCII)
-_NAMESPACES = {"azure", "backports", "google", "jaraco", "ruamel", "zope"}
+NAMESPACES = {"azure", "backports", "google", "google.cloud", "jaraco", "oslo", "ruamel", "zope"}
 _DISTRIBUTIONS = {
     "attr": "attrs",
     "Bio": "biopython",
@@ -22,13 +22,16 @@ _DISTRIBUTIONS = {
     "Crypto": "pycryptodome",
     "cv2": "opencv-python-headless",
     "dateutil": "python-dateutil",
+    "discord": "discord.py",
     "docx": "python-docx",
     "dotenv": "python-dotenv",
     "fitz": "pymupdf",
     "git": "GitPython",
+    "google-protobuf": "protobuf",
     "jwt": "PyJWT",
     "mpl_toolkits": "matplotlib",
     "OpenSSL": "pyOpenSSL",
+    "pdfminer": "pdfminer.six",
     "PIL": "pillow",
     "pptx": "python-pptx",
     "psycopg2": "psycopg2-binary",
@@ -44,6 +47,8 @@ def check_specs(specs: Iterable[str] | None) -> list[str]:
     """The entries that may need installing: not `*`, and not the standard library."""
     if isinstance(specs, (str, bytes)):
         raise TypeError(f"Packages are given as a list: write [{specs!r}]")
+    if not isinstance(specs, Iterable | None):
+        raise TypeError(f"Packages come first, as a list, not {specs!r}. Pass other arguments by name.")
     wanted = []
     for spec in specs or ():
         if not isinstance(spec, str):
@@ -67,8 +72,11 @@ def needs_of(specs: list[str]) -> list[list[str]]:
 
 def need_of_module(module: str) -> list[str]:
     top = module.partition(".")[0]
-    if top in _NAMESPACES:  # having one part of it says nothing of another
-        return ["", "-".join(module.split(".")[: 3 if module.startswith(("azure.", "google.cloud.")) else 2])]
+    if top in NAMESPACES:  # having one part of it says nothing of another
+        name = "-".join(module.split(".")[: 3 if module.startswith(("azure.", "google.cloud.")) else 2])
+        return ["", _DISTRIBUTIONS.get(name, name)]
+    if module.endswith(".py"):  # a distribution, such as web.py
+        return ["", module]
     return [top, _DISTRIBUTIONS.get(top) or _distribution_on_host(top) or top]
 
 

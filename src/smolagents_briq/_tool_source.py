@@ -20,6 +20,8 @@ from typing import Any
 
 import smolagents
 
+from ._packages import NAMESPACES
+
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -28,10 +30,11 @@ class NotPortable(Exception):
 
 
 class ToolSource:
-    """`text` defines `target`, and imports `modules` from outside the standard library."""
+    """`text` defines `helpers`, `target` among them, and imports `modules` from outside the standard library."""
 
     def __init__(self, tool: object, root: Any) -> None:
         self.modules: set[str] = set()
+        self.helpers: dict[str, object] = {}
         self.target: str = root.__name__
         self._tool = tool
         self._package = _top(inspect.unwrap(root).__module__)
@@ -53,6 +56,7 @@ class ToolSource:
         for name in sorted(names & scope.keys()):
             self._provide(name, scope[name], node, file)
         self._parts.append(ast.unparse(node))
+        self.helpers[node.name] = thing
 
     def _claim(self, name: str, thing: object) -> bool:
         """Whether the name is new."""
@@ -105,7 +109,8 @@ class ToolSource:
                 self._require(alias.name)
         elif isinstance(node, ast.ImportFrom):
             if not node.level and node.module:
-                self._require(node.module)
+                for alias in node.names:
+                    self._require(f"{node.module}.{alias.name}" if node.module in NAMESPACES else node.module)
             elif self._package != "smolagents":
                 raise NotPortable("it has a relative import")
         children = node.handlers if _is_optional_import(node) else ast.iter_child_nodes(node)  # type: ignore[attr-defined]

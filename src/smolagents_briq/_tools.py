@@ -20,7 +20,7 @@ from ._runs import ungated
 from ._session import Session
 from ._threads import in_thread
 from ._tool_source import NotPortable, ToolSource
-from ._wire.fingerprints import DESCRIPTION, fingerprint
+from ._wire.fingerprints import DESCRIPTION, fingerprint, fingerprint_helpers
 from ._wire.messages import Request
 from ._wire.parsing import Malformed, expect, parse_json, printable
 
@@ -31,8 +31,8 @@ class _Parcel:
 
     definition: dict[str, Any]
     needs: list[list[str]] = field(default_factory=list)
-    state: dict[str, str | None] | None = None  # the fingerprint that its twin must have
-    set_up: frozenset[str] = frozenset()  # attributes that `setup` makes
+    state: dict[str, str | None] = field(default_factory=dict)  # the fingerprint that its twin must have
+    set_up: dict[str, bool] = field(default_factory=dict)  # the attributes that `setup` sets: does it read them?
 
     @property
     def digest(self) -> str:
@@ -132,7 +132,7 @@ def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
     attributes = {each: getattr(tool, each, None) for each in DESCRIPTION} | {"inputs": inputs_of(tool)}
     definition = {"name": name, "attributes": json.loads(json.dumps(attributes, default=_plain))}
     if is_on_host:
-        return _Parcel({**definition, "kind": "host"})
+        return _Parcel({**definition, "kind": "host", "helpers": []})
     if isinstance(tool, MultiStepAgent):
         raise NotPortable("it is a managed agent")
     kind = type(tool)
@@ -146,11 +146,11 @@ def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
         "kind": "function" if is_function else "class",
         "source": source.text,
         "target": source.target,
+        "helpers": list(source.helpers),
     }
     needs = [need_of_module(module) for module in sorted(source.modules)]
-    if is_function:
-        return _Parcel(definition, needs)
-    return _Parcel(definition, needs, fingerprint(tool), _made_by_setup(source.text))
+    state = ({} if is_function else fingerprint(tool)) | fingerprint_helpers(source.helpers)
+    return _Parcel(definition, needs, state, _set_by_setup(source.text))
 
 
 def _plain(value: object) -> object:
@@ -174,21 +174,26 @@ def _required_arguments(kind: type[Any]) -> list[str]:
     return [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
 
 
-def _made_by_setup(source: str) -> frozenset[str]:
+def _set_by_setup(source: str) -> dict[str, bool]:
     setups = [
         node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef) and node.name == "setup"
     ]
-    stores = [node for setup in setups for node in ast.walk(setup) if isinstance(node, ast.Attribute)]
-    return frozenset(node.attr for node in stores if isinstance(node.ctx, ast.Store))
+    nodes = [node for setup in setups for node in ast.walk(setup)]
+    updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    read = {node.attr for node in attributes if isinstance(node.ctx, ast.Load) or node in updated}
+    return {node.attr: node.attr in read for node in attributes if isinstance(node.ctx, ast.Store)}
 
 
 def _compare(name: str, parcel: _Parcel, twin: Mapping[str, Any]) -> None:
-    state = parcel.state or {}
-    differing = [each for each, digest in state.items() if digest is None or twin.get(each) != digest]
-    if differing := sorted(set(differing) - parcel.set_up):
+    state = parcel.state
+    differing = {each for each in {*state, *twin} if state.get(each) is None or state[each] != twin.get(each)}
+    # Ours may have been set up, and the twin has not. That is no difference, unless setup builds on the old value.
+    differing -= {each for each, is_read in parcel.set_up.items() if not (is_read and each in twin)}
+    if differing:
         raise _refusal(
             name,
-            f"a new one made there with no arguments may differ in {', '.join(differing[:5])} "
+            f"a new one made there with no arguments may differ in {printable(', '.join(sorted(differing))[:150])} "
             "(attributes are never copied in)",
         )
 

@@ -5,6 +5,7 @@ Only the sandbox's digests travel. The caller's attributes may be keys, so even 
 
 from __future__ import annotations
 
+import abc
 import functools
 import hashlib
 import inspect
@@ -12,7 +13,7 @@ import logging
 import re
 import threading
 import types
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
@@ -44,6 +45,31 @@ def fingerprint(tool: object) -> dict[str, str | None]:
         for name, value in attributes.items()
         if not (name.startswith("__") or name in DESCRIPTION or name in _BOOKKEEPING)
     }
+
+
+def fingerprint_helpers(helpers: Mapping[str, object]) -> dict[str, str | None]:
+    """Digests of what running the same source again may not restore: defaults, and data kept on a definition."""
+    outliner = _Outliner(allows_hidden_parts=True)
+    parts = (part for name, helper in helpers.items() for part in _data_of(name, helper))
+    return {name: digest for name, value in parts if (digest := outliner.digest(name, value))}
+
+
+def _data_of(name: str, definition: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(definition, type) and type(definition) not in (type, abc.ABCMeta):
+        return  # what a metaclass keeps, as for an enum or a pydantic model, varies between versions
+    is_tool = any(base.__module__ == "smolagents.tools" for base in getattr(definition, "__mro__", ()))
+    if inspect.isfunction(function := inspect.unwrap(definition)):
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.default is not parameter.empty:
+                yield f"{name}({parameter.name}=)", parameter.default
+    for attribute, value in vars(definition).items():
+        is_special = attribute.startswith("__") or attribute in _BOOKKEEPING
+        member = getattr(value, "__func__", value)
+        if inspect.isfunction(member):
+            if isinstance(definition, type) and not is_special:
+                yield from _data_of(f"{name}.{attribute}", member)
+        elif not (is_special or is_tool or callable(value) or hasattr(value, "__get__")):
+            yield f"{name}.{attribute}", value
 
 
 def _takes_arguments(kind: type[Any]) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._wire.fingerprints import fingerprint
+from ..._wire.fingerprints import fingerprint, fingerprint_helpers
 from . import coroutines, tracebacks
 from .answers import Answers
 from .host_calls import HostCalls
@@ -39,7 +39,9 @@ class Tools:
             except Exception as error:
                 reports[digest] = f"{type(error).__name__}: {error}"[:500]
             else:
-                reports[digest] = fingerprint(tool) if definition["kind"] == "class" else {}
+                helpers = {name: getattr(sys.modules[f"_tool_{digest}"], name) for name in definition["helpers"]}
+                state = fingerprint(tool) if definition["kind"] == "class" else {}
+                reports[digest] = state | fingerprint_helpers(helpers)
                 (self._folder / digest).write_text(json.dumps(definition))
         return reports
 
