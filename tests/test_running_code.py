@@ -201,6 +201,24 @@ def test_a_timeout_stops_the_code_for_good(executor, code, is_kept):
     assert executor(f"'mine' in globals(), {SLEEPERS}").output == f"({is_kept}, [])"
 
 
+def test_a_timeout_stops_a_job_in_an_earlier_actions_thread_pool(executor):
+    executor("import asyncio, time\nawait asyncio.to_thread(int)")
+    executor.execution_timeout = 0.5
+    assert "are gone" in str(failure(executor, "await asyncio.to_thread(time.sleep, 60)", ExecutionTimeout))
+
+
+def test_a_failed_actions_tasks_do_not_answer_for_the_next(executor):
+    executor("import asyncio\ngo = asyncio.Event()\nasync def late():\n    await go.wait()\n    final_answer(1)")
+    failure(executor, "task = asyncio.ensure_future(late())\nawait asyncio.sleep(0)\n1/0")
+    result = executor("go.set()\nawait asyncio.wait([task])\ntask.cancelled()")
+    assert (result.output, result.is_final_answer) == ("True", False)
+
+
+def test_a_long_line_is_whole_after_stdout_was_made_non_blocking(executor):
+    executor("import os; os.set_blocking(1, False)")
+    assert executor("print('y' * 5_000_000 + 'END')").logs.endswith("END\n")
+
+
 def test_a_timeout_spares_what_earlier_actions_started(executor):
     executor("import subprocess; server = subprocess.Popen(['sleep', '99'])")
     executor.execution_timeout = 0.2

@@ -10,9 +10,11 @@ import os
 import sys
 import threading
 import time
+import traceback
+from concurrent.futures.thread import _WorkItem
 from contextlib import suppress
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from IPython.lib.pretty import pretty
@@ -45,7 +47,7 @@ class Actions:
         asyncio.set_event_loop(self._loop)
         importlib.invalidate_caches()  # for what was installed or uploaded since
         pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
-        threads, tasks = set(threading.enumerate()), asyncio.all_tasks(self._loop)
+        background, tasks = _background(), asyncio.all_tasks(self._loop)
         with interruptible() as interrupts:
             try:
                 value = self._evaluate(source)
@@ -61,12 +63,13 @@ class Actions:
         if os.getpid() != pid:  # a fork that ran on to the end of the action
             os._exit(0)
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
-        self._streams.restore()
+        was_interrupted = interrupts.arrived or reply.name == "KeyboardInterrupt"
         if self._answers.recorded is not None:
             reply = Reply("final", body=self._answers.recorded)
-        if (interrupts.arrived or reply.name == "KeyboardInterrupt") and not self._end(threads, tasks):
-            return replace(reply, kernel_lost=True)
-        return reply
+        # Left alone, they would resume in a later action, and could answer for it.
+        tasks_ended = self._cancel_tasks(but=tasks) if was_interrupted or reply.status != "ok" else True
+        self._streams.restore()
+        return replace(reply, kernel_lost=was_interrupted and not (tasks_ended and _settles_to(background)))
 
     def _evaluate(self, source: str) -> object:
         filename = f"<action {self._count}>"
@@ -97,18 +100,31 @@ class Actions:
                 return transformed, ast.parse(transformed, filename)
             raise
 
-    def _end(self, threads: set[threading.Thread], tasks: set[asyncio.Task[Any]]) -> bool:
-        """End what an interrupted action started, and tell whether all of it has ended."""
-        deadline = time.monotonic() + STOP_GRACE / 4
-        started = asyncio.all_tasks(self._loop) - tasks
+    def _cancel_tasks(self, but: set[asyncio.Task[Any]]) -> bool:
+        """Whether all of them have ended."""
+        started = asyncio.all_tasks(self._loop) - but
         if started and not self._loop.is_closed():
             for task in started:
                 task.cancel()
-            self._loop.run_until_complete(asyncio.wait(started, timeout=STOP_GRACE / 4))
-        for thread in set(threading.enumerate()) - threads:
-            with suppress(RuntimeError, AssertionError):  # one that C code started cannot be joined
-                thread.join(max(0, deadline - time.monotonic()))
-        return all(task.done() for task in started) and set(threading.enumerate()) <= threads
+            with suppress(SystemExit, KeyboardInterrupt):  # which asyncio lets out of a task
+                self._loop.run_until_complete(asyncio.wait(started, timeout=STOP_GRACE / 4))
+        return all(task.done() for task in started)
+
+
+def _background() -> set[threading.Thread | FrameType]:
+    """The threads, and the jobs that thread pools are running, since a pool's thread may be an old one."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    jobs = {frame for stack in stacks for frame, _ in stack if frame.f_code is _WorkItem.run.__code__}
+    return {*threading.enumerate(), *jobs}
+
+
+def _settles_to(earlier: set[threading.Thread | FrameType]) -> bool:
+    deadline = time.monotonic() + STOP_GRACE / 4
+    while not _background() <= earlier:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def _awaits(code: CodeType) -> bool:

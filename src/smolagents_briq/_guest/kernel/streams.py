@@ -18,6 +18,7 @@ class Streams:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
+        os.set_blocking(self._pipe, True)  # a child such as Node.js can clear it, and long writes are then cut
         os.dup2(self._pipe, 1)
         os.dup2(self._pipe, 2)
         for name, original in self._originals.items():
