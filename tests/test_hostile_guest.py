@@ -67,10 +67,10 @@ def image(size, data=b"", mode="L"):
     return tagged("PIL.Image", data, mode=mode, size=size, bytes=len(data))
 
 
-def series(rows, **column):
+def series(rows, item=bytes(8), **column):
     data = {"__type__": "ndarray", "dtype": "<M8[s]", "shape": [1], "bytes": 8}
     index = {"names": [None], "range": [0, rows, 1]}
-    return tagged("Series", bytes(8), name=None, index=index, values={"kind": "numpy", "data": data, **column})
+    return tagged("Series", item, name=None, index=index, values={"kind": "numpy", "data": data, **column})
 
 
 def empty_frame(columns, nodes=b"[]"):
@@ -119,6 +119,7 @@ VALUES = {
     "a broadcast column": series(10**8),
     "a giant index": series(10**18),
     "a zone that is a path": series(1, kind="zoned", zone="dateutil//etc/passwd"),
+    "a year that cannot be printed": series(1, (2**43).to_bytes(8, "little"), kind="zoned", zone="Europe/Paris"),
     "an unknown column": series(1, kind="pickle"),
     "a flat column": series(1, data={**NONE, "shape": [0, 0]}),
     "a wide table": empty_frame(10**7),

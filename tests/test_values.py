@@ -1,5 +1,6 @@
 import datetime as dt
 import sys
+import zoneinfo
 from decimal import Decimal
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def test_plain_values_cross_both_ways(executor):
         ("pd.Timestamp('2020-01-02')", dt.datetime(2020, 1, 2)),
         ("pd.Timedelta(days=1)", dt.timedelta(1)),
         ("pd.Index(['a'])", ["a"]),
+        ("pd.Series(['a', 'a'], dtype='string').unique()", ["a"]),
         ("collections.Counter('aab')", {"a": 2, "b": 1}),
         ("collections.namedtuple('P', 'x y')(1, 2)", (1, 2)),
         ("collections.deque([1])", [1]),
@@ -97,6 +99,8 @@ def test_a_fault_is_reported_with_its_place_and_changes_nothing(executor):
     for value, words in [
         ({"rows": loop}, r"data\['rows'\]\[1\] contains itself"),
         ([sys.__stdout__], r"data\[0\] is a TextIOWrapper.*plain data"),
+        ({pd.Period("2020-01"): 1}, r"data\[Period.*\] is a Period"),
+        (dt.time(1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")), "zone needs a date"),
         (deep, "nested more than 100"),
     ]:
         with pytest.raises(ValueError, match=words):

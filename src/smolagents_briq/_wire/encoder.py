@@ -126,7 +126,7 @@ class Encoder:
         if kind is dict:
             if "__type__" not in value and all(type(key) is str for key in value):
                 return {self.node(key): self.child(key, item) for key, item in value.items()}
-            pairs = [[self.node(key), self.child(key, item)] for key, item in value.items()]
+            pairs = [[self.child(key, key), self.child(key, item)] for key, item in value.items()]
             return {"__type__": "dict_with_complex_keys", "data": pairs}
         if kind in (tuple, set, frozenset):
             return {"__type__": kind.__name__, "data": self.items(value)}
@@ -149,6 +149,12 @@ class Encoder:
         return self.node(_plain(value))
 
 
+def _time_fields(value: dt.time) -> dict[str, Any]:
+    if value.tzinfo is not None and value.utcoffset() is None:
+        raise Unsendable("is a time whose zone needs a date. Use a datetime, or a fixed offset.")
+    return {"data": value.isoformat()}
+
+
 def _timedelta_fields(value: dt.timedelta) -> dict[str, Any]:
     # A float of seconds loses microseconds after a few centuries.
     return {"total_seconds": value.total_seconds(), "exact": value // dt.timedelta.resolution}
@@ -159,7 +165,7 @@ _SCALAR_FIELDS: dict[type, Callable[[Any], dict[str, Any]]] = {
     complex: lambda value: {"real": value.real, "imag": value.imag},
     Decimal: lambda value: {"data": str(value)},
     dt.date: lambda value: {"data": value.isoformat()},
-    dt.time: lambda value: {"data": value.isoformat()},
+    dt.time: _time_fields,
     dt.datetime: lambda value: {"data": value.isoformat(), **zones.fields_of(value)},
     dt.timedelta: _timedelta_fields,
 }
@@ -198,7 +204,7 @@ def _plain(value: Any) -> Any:
         if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
             raise Unsendable("has nanoseconds, which datetime lacks. Use .round('us') or str() of it.")
         return value.to_pydatetime() if isinstance(value, pandas.Timestamp) else value.to_pytimedelta()
-    if pandas and isinstance(value, pandas.Index):
+    if pandas and isinstance(value, (pandas.Index, pandas.api.extensions.ExtensionArray)):
         return value.tolist()
     if is_instance(value, "numpy", "generic"):
         return arrays.plain_scalar(value)

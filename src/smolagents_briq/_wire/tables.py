@@ -42,7 +42,7 @@ def decode_frame(decoder: Decoder, node: dict[str, Any]) -> Any:
     columns = {number: _series(decoder, column, rows) for number, column in enumerate(nodes)}
     frame = pd.DataFrame(columns, index=rows, copy=False)
     frame.index, frame.columns = index, labels
-    return frame
+    return _shown(decoder, frame)
 
 
 def encode_series(encoder: Encoder, series: Any) -> dict[str, Any]:
@@ -58,7 +58,14 @@ def encode_series(encoder: Encoder, series: Any) -> dict[str, Any]:
 def decode_series(decoder: Decoder, node: dict[str, Any]) -> Any:
     series = _series(decoder, node["values"], _decode_index(decoder, node["index"]))
     series.name = decoder.value(node["name"])
-    return series
+    return _shown(decoder, series)
+
+
+def _shown(decoder: Decoder, table: Any) -> Any:
+    """CodeAgent prints an answer, and pandas can hold what it cannot print, such as a zoned year 200,000."""
+    if decoder.allowance.chars:
+        repr(table)
+    return table
 
 
 def _series(decoder: Decoder, node: dict[str, Any], index: Any) -> Any:
