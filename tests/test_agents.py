@@ -230,3 +230,19 @@ async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():
     model.release.set()
     await until(lambda: helper.model is model)
     assert (manager.model.calls, model.calls) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:The managed agent")
+async def test_cancelling_stops_the_action_of_an_agent_that_is_called_without_a_sandbox(backend):
+    printed = []
+    async with AsyncBriqExecutor(backend=backend, on_output=printed.append, execution_timeout=600) as executor:
+        helper = agent_for(executor.blocking, "print(1)\nwhile True: pass", name="helper", description=".")
+        manager = agent_for(None, "helper('Work.')", "unused", managed_agents=[helper])
+        await cancel_when(lambda: printed, run_agent, manager, "Delegate.")
+        await until(lambda: executor.lifecycle is Lifecycle.POISONED)
+        assert helper.model.calls == 1
+
+
+async def test_swapped_arguments_are_explained():
+    with pytest.raises(TypeError, match="agent must be a smolagents agent"):
+        await run_agent("Work.", agent_for(None))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 from fake_briq import forbidden
-from helpers import agent_for, run_script, start_script, wait_until
+from helpers import PATIENCE, agent_for, run_script, start_script, until, wait_until
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionInterrupted, ExecutorUnusable, Lifecycle
 
@@ -137,3 +137,36 @@ def test_a_failed_cleanup_comes_out_beside_the_bodys_error_and_can_be_retried(me
     executor.cleanup()
     executor.delete()
     assert memory_cloud.count("destroy") == 3 and not memory_cloud.machines
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_a_call_that_its_loop_ends_under_raises_our_error(library, memory_cloud, caplog):
+    async def main():
+        await executor.start()
+        requests = memory_cloud.count()
+        call = thread.submit(executor.blocking, "spin")
+        await until(lambda: memory_cloud.count() > requests)
+        return call
+
+    executor = AsyncBriqExecutor(client=memory_cloud.client())
+    with ThreadPoolExecutor(1) as thread:
+        error = anyio.run(main, backend=library).exception(PATIENCE)
+    executor.blocking.cleanup()
+    assert isinstance(error, ExecutorUnusable) and "unhandled exception" not in caplog.text
+
+
+def test_a_forked_child_is_refused_and_the_parent_goes_on():
+    source = """
+import os
+with BriqExecutor(client=cloud.client()) as executor:
+    if not os.fork():
+        try:
+            executor("echo 1")
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+    print(executor("answer 2").output)
+"""
+    stdout, _ = run_script(IN_MEMORY + source)
+    assert stdout.endswith("left behind by a fork.\n2\nleft 0\n")

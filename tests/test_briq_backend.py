@@ -326,3 +326,20 @@ async def test_a_reply_that_is_read_late_is_not_taken_for_an_overrun(memory_clou
         monkeypatch.setattr(_channel, "_OVERRUN", 0.1)
         memory_cloud.inject("exec", stale, times=2)
         assert (await executor.execute("echo 1")).output == "1"
+
+
+async def test_a_cancelled_block_stays_for_its_destroy(memory_cloud, monkeypatch):
+    monkeypatch.setattr("smolagents_briq._tenure._COURTESY", 0)  # as if the destroy outlasted it
+    memory_cloud.inject("destroy", held := Held())
+
+    async def live():
+        with anyio.CancelScope() as scope:
+            async with AsyncBriqExecutor(client=memory_cloud.client()):
+                scope.cancel()
+        assert not memory_cloud.machines
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(live)
+        await until(lambda: memory_cloud.count("destroy"))
+        await anyio.wait_all_tasks_blocked()
+        held.released.set()

@@ -49,7 +49,7 @@ def test_refusals_leave_the_executor_ready(executor):
     for path in ("fifo", "folder", ".", "loop", "/etc/passwd", "../x", "a\0b", "n" * 5000):
         with pytest.raises(ValueError):
             executor.download(path)
-    for path in ("folder", "", "fifo/x", "/tmp/x", "a/../../x"):
+    for path in ("folder", "", "new/", "fifo/x", "/tmp/x", "a/../../x"):
         with pytest.raises(ValueError):
             executor.upload(b"x", path)
     assert not [name for name in executor.list_files() if name.startswith(".upload")]

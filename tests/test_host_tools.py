@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import sqlite3
 import sys
@@ -230,3 +231,17 @@ def test_a_call_that_races_with_an_interrupt_is_not_made(memory_cloud):
             memory_cloud.machine.spinning.wait()
             executor.interrupt()
         assert isinstance(action.exception(), ExecutionInterrupted) and not calls
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # trio has no cancelled futures
+async def test_a_tools_or_callbacks_own_cancellation_is_not_the_callers(backend):
+    async def await_cancelled(x):
+        future = asyncio.Future()
+        future.cancel()
+        await future
+
+    async with AsyncBriqExecutor(backend=backend, host_tools=["host"], on_output=await_cancelled) as executor:
+        await executor.send_tools({"host": Host(await_cancelled)})
+        with pytest.raises(CodeError, match="awaited something that had been cancelled"):
+            await executor.execute("print(1); host()")
+        assert executor.lifecycle is Lifecycle.READY

@@ -7,6 +7,7 @@ from helpers import until
 
 from smolagents_briq import (
     AsyncBriqExecutor,
+    BriqExecutor,
     ExecutorPool,
     ExecutorUnusable,
     Lifecycle,
@@ -170,3 +171,10 @@ async def test_the_timeout_covers_the_probe(make_pool, memory_cloud, monkeypatch
         with pytest.raises(PoolTimeout, match="did not answer"):
             await pool.lease(0).__aenter__()
         held.released.set()
+
+
+async def test_a_factory_of_blocking_executors_leaks_nothing(memory_cloud):
+    async with ExecutorPool(lambda: BriqExecutor(client=memory_cloud.client()), warm=0, limit=1) as pool:
+        with pytest.raises(TypeError, match="new, unstarted AsyncBriqExecutor"):
+            await pool.lease().__aenter__()
+    await until(lambda: not memory_cloud.machines)

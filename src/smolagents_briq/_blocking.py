@@ -153,7 +153,9 @@ class BlockingExecutor(PythonExecutor):  # type: ignore[misc]
                 return task.future.result()
         if machine.cause:
             raise machine.unusable() from machine.cause
-        raise ExecutorUnusable("This executor is unusable: the event loop that started it has ended.")
+        raise ExecutorUnusable(
+            "This executor is unusable: the event loop that started it has ended, or was left behind by a fork."
+        )
 
 
 def _wait_for(task: Detached[Any], loop: Loop) -> None:

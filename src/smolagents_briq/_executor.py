@@ -198,6 +198,7 @@ class AsyncBriqExecutor:
         Raises `ValueError` for a value that cannot be sent, `SetupError` if its library cannot be installed,
         and `ExecutionTimeout` after `transfer_timeout`.
         """
+        _check_type("variables", variables, Mapping)
         async with self._turn("upload", content="variables") as session:
             await _values.send_variables(session, variables)
 
@@ -207,6 +208,7 @@ class AsyncBriqExecutor:
         Raises `ValueError` for one that is not in `host_tools` and cannot be rebuilt in the sandbox, and
         `ExecutionTimeout` after `transfer_timeout`.
         """
+        _check_type("tools", tools, Mapping)
         async with self._turn("upload", content="tools"):
             await self._toolbox.send(tools)
 
@@ -367,7 +369,7 @@ def _choose_backend(
 
 def _check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
 
 
 def _warn_if_forgotten(sandbox: Sandbox) -> None:

@@ -22,8 +22,8 @@ SandboxPath = str | os.PathLike[str]
 
 async def upload(session: Session, source: Source, path: SandboxPath) -> None:
     target = _check_path(path)
-    if target == ".":
-        raise Refused("upload needs the name of a file, not of the working folder.")
+    if target == "." or os.fspath(path).endswith("/"):
+        raise Refused("upload needs the name of a file, not of a folder.")
     limits = session.limits
     with anyio.move_on_after(limits.transfer_timeout) as deadline:
         data = await in_thread(_read, source, limits.transfer_bytes)
@@ -61,7 +61,7 @@ def _check_path(path: SandboxPath) -> str:
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}")
     parsed = PurePosixPath(text)
     if parsed.is_absolute() or ".." in parsed.parts or "\0" in text:
-        raise Refused(f"{text!r} is not in the working folder. Use a relative path without '..'.")
+        raise Refused(f"{text!r} is not allowed. Use a path relative to the working folder, without '..'.")
     return str(parsed)
 
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self
 import anyio
 import anyio.lowlevel
 
+from ._blocking import BriqExecutor
 from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
 from ._executor import AsyncBriqExecutor
 from ._lifecycle import Lifecycle
@@ -207,7 +208,9 @@ class ExecutorPool:
         return has_room and is_short and not (self._is_closed or self._is_backing_off)
 
     def _new_executor(self) -> AsyncBriqExecutor:
-        executor = self._factory()
+        executor: object = self._factory()
+        if isinstance(executor, BriqExecutor):  # an easy slip, and it has a sandbox already
+            executor._executor._begin_close()
         if not isinstance(executor, AsyncBriqExecutor) or executor._loop or executor in self._starting:
             raise TypeError(f"The pool's factory must return a new, unstarted AsyncBriqExecutor, not {executor!r}")
         return executor

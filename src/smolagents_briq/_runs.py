@@ -39,6 +39,8 @@ class Run:
     """One agent's run. A managed agent that it calls gets a run of its own, stopped with this one."""
 
     def __init__(self, agent: MultiStepAgent) -> None:
+        if not isinstance(agent, MultiStepAgent):
+            raise TypeError(f"agent must be a smolagents agent, such as a CodeAgent, not {type(agent).__name__}")
         self.is_stopped = False
         self.is_in_model = False
         self.outcome: Future[Any] = Future()  # set once the agents are restored
@@ -137,15 +139,27 @@ class _Gate:
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._original, name)
-        gates = {"generate": self._generate, "generate_stream": self._generate_stream}
+        gates = {
+            "generate": self._generate,
+            "generate_stream": self._generate_stream,
+            "send_tools": self._in_run,
+            "send_variables": self._in_run,
+        }
         return functools.partial(gates[name], attribute) if name in gates else attribute
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._in_run(self._original, *args, **kwargs)
+
+    def _in_run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._run.check()
-        return self._original(*args, **kwargs)
+        token = _current.set(self._run)  # LocalPythonExecutor calls a managed agent in a thread without our context
+        try:
+            return method(*args, **kwargs)
+        finally:
+            _current.reset(token)
 
     def _generate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run = self._run

@@ -5,8 +5,10 @@ The threads are our own. anyio's forty belong to the application, and an abandon
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -76,7 +78,12 @@ async def in_thread_if_large(size: int, function: Callable[..., T], *args: Any) 
 async def call_user(function: Callable[..., Any], *args: Any) -> Any:
     """Call an async function on the loop, and a plain one off it."""
     result = function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("It awaited something that had been cancelled.") from error  # and we have not been
 
 
 class Loop:
@@ -85,6 +92,7 @@ class Loop:
     def __init__(self) -> None:
         self.token = anyio.lowlevel.current_token()
         self._native: Any = self.token.native_token
+        self._pid = os.getpid()
 
     @property
     def is_current(self) -> bool:
@@ -96,8 +104,8 @@ class Loop:
 
     @property
     def has_stopped(self) -> bool:
-        """trio refuses calls once it has. asyncio may take them, and never make them."""
-        return hasattr(self._native, "is_running") and not self._native.is_running()
+        """trio refuses calls once it has. asyncio may take them and never make them, as may either after a fork."""
+        return os.getpid() != self._pid or (hasattr(self._native, "is_running") and not self._native.is_running())
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         # anyio's own way waits for the call, which is for ever if the loop stops first.
@@ -139,10 +147,15 @@ class Detached(Generic[T]):
             self._scope.cancel()
 
     def _submit(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
-        return anyio.from_thread.run(self._run, function, args, token=self._loop.token)
+        return anyio.from_thread.run(self._run, function, args, token=self._loop.token).result()
 
-    async def _run(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
-        with anyio.CancelScope() as self._scope:
-            if not self._is_cancelled:
-                return await function(*args)
-        raise futures.CancelledError
+    async def _run(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> Future[T]:
+        outcome: Future[T] = Future()  # returned, since asyncio logs what a task raises while its loop ends
+        try:
+            with suppress(asyncio.CancelledError), anyio.CancelScope() as self._scope:
+                if not self._is_cancelled:
+                    outcome.set_result(await function(*args))
+        except Exception as error:
+            outcome.set_exception(error)
+        outcome.cancel()  # unless it is done
+        return outcome
