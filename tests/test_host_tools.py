@@ -138,6 +138,16 @@ def test_arguments_are_checked(hosting, call, words):
     assert hosting("pick([2, 1], limit=None)").output == "1"
 
 
+def test_audio_is_data_and_never_a_path_on_the_host(hosting):
+    listener = Host(len)
+    listener.inputs = {"x": {"type": "audio", "description": "A sound."}}
+    hosting.send_tools({"host": listener})
+    assert hosting("host((16_000, [0.0]))").output == "2"
+    for path in ("'speech.wav'", "__import__('pathlib').Path('speech.wav')"):
+        with pytest.raises(CodeError, match="x must be audio"):
+            hosting(f"host({path})")
+
+
 def test_a_result_that_cannot_cross_is_an_error_in_the_action(hosting):
     hosting.send_tools({"host": Host(lambda x: {"lock": threading.Lock()})})
     with pytest.raises(CodeError, match=r"result of host\['lock'\] is a lock"):

@@ -147,7 +147,7 @@ def _has_type(value: object, kind: str) -> bool:
         return type(value) in _JSON_TYPES[kind]
     if kind in ("image", "audio"):  # never a str, which the tool would take for a path on the host
         return (
-            type(value) is bytes
+            type(value) in (bytes, tuple)  # smolagents takes audio as (rate, samples)
             or is_instance(value, "PIL.Image", "Image")
             or is_instance(value, "numpy", "ndarray")
         )
