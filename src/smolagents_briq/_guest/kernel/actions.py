@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from concurrent.futures.thread import _WorkItem
 from contextlib import suppress
 from dataclasses import replace
@@ -144,4 +145,7 @@ def _make_plain(shell: Any) -> None:
     shell.display_formatter.active_types = ["text/plain"]
     shell.display_pub.publish = lambda data, *args, **kwargs: print(data.get("text/plain", ""))
     shell._showtraceback = lambda kind, error, lines: print(f"{kind.__name__}: {error}")
+    warnings.filterwarnings(
+        "ignore", r"This process .* is multi-threaded"
+    )  # said at a fork, of the kernel's threads
     sys.breakpointhook = lambda *args, **kwargs: None
