@@ -201,7 +201,7 @@ class BriqExecutor(BlockingExecutor):
             self._loop = started.result(timeout=60)
             self._call(self._executor.start, loop=self._loop)
         except BaseException:
-            if self.lifecycle is Lifecycle.READY:  # Ctrl-C came just as the start succeeded
+            if not self._executor._machine.cause:  # Ctrl-C came just before we waited for the start, or just after
                 self._executor._begin_close()
             self._finish()
             raise

@@ -128,7 +128,11 @@ class Detached(Generic[T]):
         self._loop = loop
         self._scope: anyio.CancelScope | None = None
         self._is_cancelled = False
-        self.future: Future[T] = start_thread(self._submit, function, args)
+        try:
+            self.future: Future[T] = start_thread(self._submit, function, args)
+        except BaseException:  # Ctrl-C, with the thread already on its way
+            self.cancel()
+            raise
 
     @property
     def was_cut_off(self) -> bool:
