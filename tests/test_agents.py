@@ -184,12 +184,15 @@ async def test_leaving_a_stream_stops_the_run(toy, memory_cloud, taken):
             async for event in events:
                 yield event
 
+    async def close():
+        await generator.aclose()
+
     generator = response()
     for _ in range(taken + 1):
         await anext(generator)
     progress = model.calls, list(memory_cloud.machine.ran)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(generator.aclose)  # from another task, as a server's finaliser would
+        tasks.start_soon(close)  # from another task, as a server's finaliser would
     await until(lambda: agent.model is model)
     assert (model.calls, memory_cloud.machine.ran) == progress
 
