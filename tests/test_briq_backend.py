@@ -343,3 +343,13 @@ async def test_a_cancelled_block_stays_for_its_destroy(memory_cloud, monkeypatch
         await until(lambda: memory_cloud.count("destroy"))
         await anyio.wait_all_tasks_blocked()
         held.released.set()
+
+
+async def test_a_sandbox_that_is_already_gone_counts_as_destroyed(memory_cloud):
+    def gone(call, apply):
+        raise BriqError("not_found", "no such sandbox", status=404)
+
+    async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
+        memory_cloud.inject("destroy", gone)
+        memory_cloud.destroy(executor.sandbox.id)
+    assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count("destroy") == 1

@@ -227,6 +227,7 @@ class AsyncClient:
         (lambda: BriqExecutor(["--index-url=https://user:secret@x"]), ValueError, "'--index-url' is not a req"),
         (lambda: BriqExecutor(None, logging.getLogger()), TypeError, "AgentLogger"),
         (lambda: BriqExecutor(None, None, None), TypeError, "positional"),
+        (lambda: BriqExecutor(LocalBackend()), TypeError, "other arguments by name"),
         (lambda: BriqExecutor(host_tools="search"), TypeError, r"write \['search'\]"),
         (lambda: BriqExecutor(host_tools=[print]), TypeError, "their names"),
         (lambda: BriqExecutor(on_output=[]), TypeError, "on_output"),

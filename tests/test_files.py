@@ -130,3 +130,16 @@ def test_a_source_that_does_not_end_is_given_up(memory_cloud):
             with pytest.raises(ExecutionTimeout, match="source could not be read"):
                 executor.upload(source, "f")
         assert executor.lifecycle is Lifecycle.READY and not memory_cloud.machine.files
+
+
+def test_a_path_must_be_text(executor):
+    with pytest.raises(TypeError, match="str or a Path, not bytes"):
+        executor.download(b"file")
+
+
+def test_a_listing_has_a_limit(backend):
+    with BriqExecutor(backend=backend, limits=Limits(value_bytes=100)) as executor:
+        executor.upload(b"", "folder/" + "n" * 200)
+        with pytest.raises(ValueError, match="value_bytes"):
+            executor.list_files("folder")
+        assert executor.list_files() == ["folder"]

@@ -255,3 +255,21 @@ async def test_a_tools_or_callbacks_own_cancellation_is_not_the_callers(backend)
         with pytest.raises(CodeError, match="awaited something that had been cancelled"):
             await executor.execute("print(1); host()")
         assert executor.lifecycle is Lifecycle.READY
+
+
+async def test_cancelling_the_caller_cancels_an_async_tool(backend):
+    async def give_up(x):
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    async with AsyncBriqExecutor(backend=backend, host_tools=["host"], recover=True) as executor:
+        await executor.send_tools({"host": Host(give_up)})
+        with anyio.CancelScope() as scope:
+            await executor.execute("went_on = False\ntry: host()\nexcept Exception: went_on = True")
+        assert scope.cancelled_caught and (await executor.execute("went_on")).output == "False"
+
+
+def test_a_numpy_array_fits_an_array_input(backend):
+    with BriqExecutor(backend=backend, host_tools=["pick"], rich_values=True) as executor:
+        executor.send_tools({"pick": pick})
+        assert executor("import numpy; pick(numpy.array([3, 2]))").output == "2"

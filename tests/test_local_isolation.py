@@ -1,6 +1,7 @@
 """Actions that try to leave the local sandbox, aimed only at files and a server that the test made."""
 
 import gc
+import json
 import os
 import signal
 import site
@@ -221,3 +222,12 @@ def test_a_missing_or_blocked_bubblewrap_is_an_error_with_the_remedy(tmp_path, m
     assert _cli.main(["check", "--local"]) == 1
     error = capsys.readouterr().err
     assert all(words in error for words in ("uid map", "AppArmor", "Docker", "isolation='none'"))
+
+
+def test_an_interpreter_that_is_too_old_is_explained(tmp_path):
+    paths = dict.fromkeys(["executable", "prefix", "base_prefix", "user_site"], "")
+    python = tmp_path / "python3.9"
+    python.write_text(f"#!/bin/sh\necho '{json.dumps({'version': [3, 9], 'sites': [], **paths})}'\n")
+    python.chmod(0o755)
+    with pytest.raises(SetupError, match=r"older than Python 3\.10"):
+        BriqExecutor(backend=LocalBackend(python=python))

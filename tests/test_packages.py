@@ -3,11 +3,13 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from fake_briq import Cloud, ProcessMachine
+from fake_briq import COVERAGE, Cloud, ProcessMachine
 from helpers import agent_for, installer_variables, require_bubblewrap
 from test_host_tools import Host
 from test_tools import Scale
@@ -31,6 +33,10 @@ def make_wheel(folder, distribution, module, version="1.0"):
 @pytest.fixture
 def empty_python(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "image"], check=True)
+    if COVERAGE:  # so that the cold set-up is measured too
+        (packages,) = tmp_path.glob("image/lib/*/site-packages")
+        for path in Path(sysconfig.get_path("purelib")).glob("*coverage*"):
+            (packages / path.name).symlink_to(path)
     return tmp_path / "image" / "bin"
 
 
@@ -44,8 +50,9 @@ def test_what_is_present_needs_no_installer(make_backend):
     with BriqExecutor(imports, backend=make_backend(env=broken)) as executor:
         assert executor.installed_packages == imports[3:]
         assert executor.install_packages(["re"]) == []
-        with pytest.raises(SetupError, match="/nowhere"):
-            executor.install_packages(["numpy>=999"])
+        for doubtful in ("numpy>=999", "jupyter-client[test]"):
+            with pytest.raises(SetupError, match="/nowhere"):
+                executor.install_packages([doubtful])
 
 
 def test_an_import_name_installs_its_distribution_privately(make_backend, tmp_path):

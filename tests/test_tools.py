@@ -158,6 +158,26 @@ class Model(pydantic.BaseModel):
     n: int = 1
 
 
+class Circular(Scale):
+    def __init__(self):
+        super().__init__()
+        self.ring = []
+        self.ring.append(self.ring)
+
+
+class Deep(Scale):
+    def __init__(self):
+        super().__init__()
+        self.k = functools.reduce(lambda inner, _: [inner], range(20), [])
+
+
+class Relative(Scale):
+    def forward(self, x):
+        from . import sibling
+
+        return sibling
+
+
 class FromEnvironment(Scale):
     home = os.environ["HOME"]
 
@@ -275,6 +295,7 @@ def changed(instance, **attributes):
         (Scale(k=1), "scale({'x': 5})"),
         (Lazy(), "scale(5)"),
         (Equipped(), "scale(5)"),
+        (Circular(), "scale(5)"),
         (Typed(), "scale(5)"),
         (WithSession(), "scale(5)"),
         (changed(Scale(), name="renamed"), "renamed(5)"),
@@ -311,6 +332,9 @@ def test_an_async_tool_is_a_plain_function(executor):
         (Configured, "differ in Config.rate"),
         (Dispatching, "differ in kind_of.registry"),
         (lambda: defaulted, r"differ in defaulted\(home=\)"),
+        (Deep, "differ in k"),
+        (Relative, "relative import"),
+        (lambda: changed(tool(one), forward=lambda: 2), "forward has been replaced"),
         (FromEnvironment, "differ in home"),
         (Unbuildable, "raised KeyError"),
         (lambda: Required(2), "constructor needs k"),

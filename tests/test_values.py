@@ -164,3 +164,8 @@ def test_a_host_without_the_library_says_so(rich, monkeypatch):
     with pytest.raises(CodeError, match=r"host cannot take.*pandas"):
         rich("import pandas as pd\nfinal_answer(pd.Series([1]))")
     assert rich("final_answer(1)").output == 1
+
+
+def test_a_variables_name_must_be_text(executor):
+    with pytest.raises(ValueError, match="name must be a str"):
+        executor.send_variables({1: 2})
