@@ -20,7 +20,7 @@ from ._runs import ungated
 from ._session import Session
 from ._threads import in_thread
 from ._tool_source import NotPortable, ToolSource
-from ._wire.fingerprints import DESCRIPTION, fingerprint, fingerprint_helpers
+from ._wire.fingerprints import DESCRIPTION, fingerprint
 from ._wire.messages import Request
 from ._wire.parsing import Malformed, expect, parse_json, printable
 
@@ -149,8 +149,9 @@ def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
         "helpers": list(source.helpers),
     }
     needs = [need_of_module(module) for module in sorted(source.modules)]
-    state = ({} if is_function else fingerprint(tool)) | fingerprint_helpers(source.helpers)
-    return _Parcel(definition, needs, state, _set_by_setup(source.text))
+    if is_function:
+        return _Parcel(definition, needs, fingerprint(None, source.helpers))
+    return _Parcel(definition, needs, fingerprint(tool, source.helpers), _set_by_setup(source.text))
 
 
 def _plain(value: object) -> object:

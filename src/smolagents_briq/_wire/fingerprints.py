@@ -30,7 +30,12 @@ class _Opaque(Exception):
     """The object keeps its state out of sight, as a connection does."""
 
 
-def fingerprint(tool: object) -> dict[str, str | None]:
+def fingerprint(instance: object | None, helpers: Mapping[str, object]) -> dict[str, str | None]:
+    """What the two ends compare. A tool made from a function has no instance of its own, only helpers."""
+    return ({} if instance is None else _attribute_digests(instance)) | _helper_digests(helpers)
+
+
+def _attribute_digests(tool: object) -> dict[str, str | None]:
     """A digest for each attribute of the tool and of its own classes; None where there cannot be one."""
     attributes: dict[str, object] = {}
     for owner in reversed(type(tool).__mro__):
@@ -47,7 +52,7 @@ def fingerprint(tool: object) -> dict[str, str | None]:
     }
 
 
-def fingerprint_helpers(helpers: Mapping[str, object]) -> dict[str, str | None]:
+def _helper_digests(helpers: Mapping[str, object]) -> dict[str, str | None]:
     """Digests of what running the same source again may not restore: defaults, and data kept on a definition."""
     outliner = _Outliner(allows_hidden_parts=True)
     parts = (part for name, helper in helpers.items() for part in _data_of(name, helper))

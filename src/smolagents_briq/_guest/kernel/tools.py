@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._wire.fingerprints import fingerprint, fingerprint_helpers
+from ..._wire.fingerprints import fingerprint
 from . import coroutines, tracebacks
 from .answers import Answers
 from .host_calls import HostCalls
@@ -40,8 +40,7 @@ class Tools:
                 reports[digest] = f"{type(error).__name__}: {error}"[:500]
             else:
                 helpers = {name: getattr(sys.modules[f"_tool_{digest}"], name) for name in definition["helpers"]}
-                state = fingerprint(tool) if definition["kind"] == "class" else {}
-                reports[digest] = state | fingerprint_helpers(helpers)
+                reports[digest] = fingerprint(tool if definition["kind"] == "class" else None, helpers)
                 (self._folder / digest).write_text(json.dumps(definition))
         return reports
 
