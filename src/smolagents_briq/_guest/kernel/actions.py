@@ -67,10 +67,13 @@ class Actions:
         was_interrupted = interrupts.arrived or reply.name == "KeyboardInterrupt"
         if self._answers.recorded is not None:
             reply = Reply("final", body=self._answers.recorded)
-        # Left alone, they would resume in a later action, and could answer for it.
-        tasks_ended = self._cancel_tasks(but=tasks) if was_interrupted or reply.status != "ok" else True
+        tasks_ended = True
+        if was_interrupted or reply.status != "ok":  # or its tasks would resume in a later action, and could answer
+            tasks_ended = self._cancel_tasks(but=tasks)
         self._streams.restore()
-        return replace(reply, kernel_lost=was_interrupted and not (tasks_ended and _settles_to(background)))
+        if was_interrupted and not (tasks_ended and _settles_to(background)):
+            return replace(reply, kernel_lost=True)
+        return reply
 
     def _evaluate(self, source: str) -> object:
         filename = f"<action {self._count}>"
@@ -145,7 +148,6 @@ def _make_plain(shell: Any) -> None:
     shell.display_formatter.active_types = ["text/plain"]
     shell.display_pub.publish = lambda data, *args, **kwargs: print(data.get("text/plain", ""))
     shell._showtraceback = lambda kind, error, lines: print(f"{kind.__name__}: {error}")
-    warnings.filterwarnings(
-        "ignore", r"This process .* is multi-threaded"
-    )  # said at a fork, of the kernel's threads
+    # Python 3.12 says this at a fork, of threads that are the kernel's and not the code's.
+    warnings.filterwarnings("ignore", r"This process .* is multi-threaded")
     sys.breakpointhook = lambda *args, **kwargs: None
