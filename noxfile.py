@@ -72,7 +72,7 @@ def package(session):
 def soak(session):
     """Both state machines, unseeded, for over 100,000 steps."""
     install(session, "test")
-    machines = ("tests/test_lifecycle_machine.py", "tests/test_pool_machine.py")
+    machines = ("tests/core/test_lifecycle_machine.py", "tests/test_pool_machine.py")
     session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "10"})
 
 

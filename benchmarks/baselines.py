@@ -8,12 +8,12 @@ import sys
 import time
 
 import requests
-from fake_briq import Cloud
 from jupyter_client.manager import KernelManager
 from smolagents import AgentLogger
 from smolagents.remote_executors import DockerExecutor, RemotePythonExecutor, _create_kernel_http
 
 from smolagents_briq import BriqExecutor, LocalBackend
+from support.fake_briq import Cloud
 
 RUN_FROM_A_FILE = """
 import sys, jupyter_client

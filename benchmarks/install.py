@@ -7,12 +7,12 @@ import sys
 import tempfile
 import time
 
-from fake_briq import Cloud, ProcessMachine
-from helpers import installer_variables
 from measure import goal, in_turns, timed
 
 from smolagents_briq import BriqBackend, BriqExecutor, Limits
-from smolagents_briq._backends.briq import BriqSandbox
+from smolagents_briq._backends.briq.backend import BriqSandbox
+from support.fake_briq import Cloud, ProcessMachine
+from support.helpers import installer_variables
 
 VARIABLES = {**installer_variables(), "PIP_NO_CACHE_DIR": "1"}
 

@@ -8,11 +8,11 @@ from functools import partial
 
 import anyio
 from baselines import docker_path, manner_of_0_1_0, ours_locally, ours_on_briq, raw_kernel, stand_in
-from fake_briq import Cloud
 from measure import goal, in_turns
 from smolagents import FinalAnswerTool, LocalPythonExecutor, tool
 
 from smolagents_briq import AsyncBriqExecutor, BriqBackend, ExecutorPool, LocalBackend
+from support.fake_briq import Cloud
 
 FLOOR, DOCKER, LOCAL = "raw jupyter_client (the floor)", "smolagents' Docker path", "ours, local"
 BRIQ, BRIQ_50 = "ours, briq stand-in at 0 ms a request", "ours, briq stand-in at 50 ms a request"

@@ -44,10 +44,10 @@ async def idle():
 async def serve(kind, descriptor):
     import service
     import uvicorn
-    from fake_briq import Cloud, ProcessMachine
-    from memory_machine import MemoryMachine
 
     from smolagents_briq import BriqBackend
+    from support.fake_briq import Cloud, ProcessMachine
+    from support.memory_machine import MemoryMachine
 
     def audit(event, arguments):
         if event in BLOCKING_EVENTS and threading.current_thread() is threading.main_thread():

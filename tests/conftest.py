@@ -1,13 +1,14 @@
 import os
 
 import pytest
-from fake_briq import COVERAGE, Cloud
-from helpers import require_bubblewrap
 from hypothesis import HealthCheck, settings
-from memory_machine import MemoryMachine
 
 from smolagents_briq import BriqBackend, BriqExecutor, LocalBackend
-from smolagents_briq._backends import briq, briq_sdk
+from smolagents_briq._backends.briq import backend as briq
+from smolagents_briq._backends.briq import sdk
+from support.fake_briq import COVERAGE, Cloud
+from support.helpers import require_bubblewrap
+from support.memory_machine import MemoryMachine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False)
@@ -30,7 +31,7 @@ def anyio_backend(request):
 @pytest.fixture
 def quick_retries(monkeypatch):
     """The same number of retries, without the seconds between them."""
-    monkeypatch.setattr(briq_sdk, "_FIRST_DELAY", 0.00001)
+    monkeypatch.setattr(sdk, "_FIRST_DELAY", 0.00001)
     monkeypatch.setattr(briq.BriqSandbox, "pace", 0.001)
 
 

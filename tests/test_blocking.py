@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
-from fake_briq import forbidden
-from helpers import PATIENCE, agent_for, run_script, start_script, until, wait_until
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionInterrupted, ExecutorUnusable, Lifecycle
+from support.fake_briq import forbidden
+from support.helpers import PATIENCE, agent_for, run_script, start_script, until, wait_until
 
 IN_MEMORY = """
-from fake_briq import Cloud, Held
-from memory_machine import MemoryMachine
+from support.fake_briq import Cloud, Held
+from support.memory_machine import MemoryMachine
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor
 import atexit, threading
 cloud = Cloud(MemoryMachine)
@@ -55,7 +55,7 @@ def test_interrupt_works_from_another_thread(backend):
 def test_ctrl_c_stops_the_code_and_comes_out_as_itself(recover):
     script = """
         import sys
-        from helpers import agent_for
+        from support.helpers import agent_for
         from smolagents_briq import BriqExecutor, LocalBackend, stop_when_poisoned
 
         backend, recover = LocalBackend(isolation="none"), sys.argv[1] == "True"

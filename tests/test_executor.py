@@ -6,8 +6,7 @@ import sysconfig
 
 import anyio
 import pytest
-from helpers import PATIENCE, agent_for, until
-from smolagents import AgentLogger, tool
+from smolagents import AgentLogger
 
 from smolagents_briq import (
     AsyncBriqExecutor,
@@ -23,19 +22,11 @@ from smolagents_briq import (
     SetupError,
     run_agent,
 )
+from support.helpers import PATIENCE, agent_for, until
+from support.tools import double
 
 pytestmark = pytest.mark.anyio
 SLEEP = "import time\nprint('started')\ntime.sleep(60)"
-
-
-@tool
-def double(x: int) -> int:
-    """Doubles.
-
-    Args:
-        x: A number.
-    """
-    return 2 * x
 
 
 def watch(executor):

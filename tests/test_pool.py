@@ -2,8 +2,6 @@ import contextlib
 
 import anyio
 import pytest
-from fake_briq import BriqError, Held, forbidden
-from helpers import until
 
 from smolagents_briq import (
     AsyncBriqExecutor,
@@ -16,6 +14,8 @@ from smolagents_briq import (
     SetupError,
     _pool,
 )
+from support.fake_briq import BriqError, Held, forbidden
+from support.helpers import until
 
 pytestmark = pytest.mark.anyio
 

@@ -5,13 +5,13 @@ import os
 
 import anyio
 import pytest
-from fake_briq import BriqError, dropped, forbidden, rate_limited, unanswered
-from helpers import wait_until
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
-from test_lifecycle_machine import OnALoop
 
 from smolagents_briq import AsyncBriqExecutor, ExecutorError, ExecutorPool, PoolTimeout, SetupError, _pool
+from support.fake_briq import BriqError, dropped, forbidden, rate_limited, unanswered
+from support.helpers import wait_until
+from support.state_machines import OnALoop
 
 
 class Caller:

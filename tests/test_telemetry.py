@@ -1,12 +1,12 @@
 import pytest
-from helpers import agent_for, run_script
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from test_host_tools import Host
 
 from smolagents_briq import AsyncBriqExecutor, BriqBackend, run_agent
+from support.helpers import agent_for, run_script
+from support.tools import Host
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +50,11 @@ def test_the_optional_libraries_are_optional():
 
 def test_the_briq_backend_imports_nothing_that_windows_lacks():
     stdout, _ = run_script("""
-        import sys, smolagents, fake_briq
+        import sys, smolagents
+        from support import fake_briq
         sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "termios"]))
         from smolagents_briq import BriqExecutor
         with BriqExecutor(client=fake_briq.Cloud().client()) as executor:
             print(executor("1").output, [name for name in sys.modules if "_guest." in name])
     """)
-    assert stdout == "1 ['smolagents_briq._guest.relay']\n"
+    assert stdout == "1 []\n"

@@ -1,9 +1,10 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
-from ._agents import run_agent, stop_when_poisoned, stream_agent
-from ._backends.briq import BriqBackend
-from ._backends.local import LocalBackend
+from ._agents.running import run_agent, stop_when_poisoned, stream_agent
+from ._backends.briq.backend import BriqBackend
+from ._backends.local.backend import LocalBackend
 from ._blocking import BriqExecutor
+from ._core.lifecycle import Lifecycle
 from ._errors import (
     CodeError,
     ExecutionInterrupted,
@@ -18,7 +19,6 @@ from ._errors import (
     TransportError,
 )
 from ._executor import AsyncBriqExecutor
-from ._lifecycle import Lifecycle
 from ._limits import Limits
 from ._pool import ExecutorPool, PoolStats
 

@@ -12,11 +12,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import anyio
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
-from ._action import OnOutput
+from ._core.lifecycle import Lifecycle
 from ._errors import ExecutorError, ExecutorUnusable, raise_with_cleanup
 from ._executor import AsyncBriqExecutor
-from ._files import SandboxPath, Source
-from ._lifecycle import Lifecycle
+from ._operations.action import OnOutput
+from ._operations.files import SandboxPath, Source
 from ._runs import cancelled_with_run
 from ._threads import Detached, Loop, start_thread, wait
 

@@ -8,15 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import (
-    BriqBackend,
-    BriqExecutor,
-    ExecutionTimeout,
-    ExecutorError,
-    ExecutorUnusable,
-    Lifecycle,
-    LocalBackend,
-)
+from . import BriqBackend, BriqExecutor, ExecutionTimeout, ExecutorError, ExecutorUnusable, Lifecycle, LocalBackend
 from ._errors import CodeError
 
 

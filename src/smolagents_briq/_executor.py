@@ -14,20 +14,21 @@ import anyio
 from smolagents import AgentLogger, LogLevel
 from smolagents.local_python_executor import CodeOutput
 
-from . import _files, _packages, _values
-from ._action import Action, OnOutput
-from ._backends import Backend, Sandbox
-from ._backends.briq import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
-from ._backends.briq_sdk import Client
+from ._backends.briq.backend import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
+from ._backends.briq.sdk import Client
+from ._backends.protocol import Backend, Sandbox
+from ._core.lifecycle import Lifecycle, StateMachine
+from ._core.provisioning import Tenure
+from ._core.session import Session
 from ._errors import ExecutorUnusable, ProtocolError, Refused, TransportError, raise_with_cleanup
-from ._lifecycle import Lifecycle, StateMachine
 from ._limits import Limits, check_seconds
-from ._session import Session
+from ._operations import files, packages
+from ._operations.action import Action, OnOutput
+from ._operations.variables import send_variables
 from ._telemetry import logger as log
 from ._telemetry import span
-from ._tenure import Tenure
 from ._threads import Loop, in_thread, wait_shielded
-from ._tools import Toolbox
+from ._tools.toolbox import Toolbox
 from ._wire.messages import Request
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class AsyncBriqExecutor:
         self.on_output = on_output
         self.installed_packages: list[str] = []
         """What `additional_imports` and `install_packages` asked for, beyond the standard library."""
-        self._wanted = _packages.check_specs(additional_imports)
+        self._wanted = packages.check_specs(additional_imports)
         self._agent_logger = logger
         self._sandbox = sandbox = backend._new_sandbox()
         self._machine = StateMachine(lambda old, new: log.info("Sandbox %s: %s -> %s", sandbox.label, old, new))
@@ -200,7 +201,7 @@ class AsyncBriqExecutor:
         """
         _check_type("variables", variables, Mapping)
         async with self._turn("upload", content="variables") as session:
-            await _values.send_variables(session, variables)
+            await send_variables(session, variables)
 
     async def send_tools(self, tools: Mapping[str, Any]) -> None:
         """Make tools and managed agents callable from the code, by name.
@@ -217,35 +218,35 @@ class AsyncBriqExecutor:
 
         Raises `SetupError`, with the installer's words, or `ValueError` for an option. The executor stays ready.
         """
-        wanted = _packages.check_specs(specs)
+        wanted = packages.check_specs(specs)
         async with self._turn("install") as session:
             if wanted:
                 self._announce(f"Installing what is missing of {len(wanted)} package(s)")
-                args = {"needs": await in_thread(_packages.needs_of, wanted)}
+                args = {"needs": await in_thread(packages.needs_of, wanted)}
                 reply = await session.request(Request("install", args, session.limits.install_timeout + 10))
                 if reply.status != "ok":
                     raise session.install_error(reply)
                 self.installed_packages = list(dict.fromkeys([*self.installed_packages, *wanted]))
         return wanted
 
-    async def upload(self, source: _files.Source, path: _files.SandboxPath) -> None:
+    async def upload(self, source: files.Source, path: files.SandboxPath) -> None:
         """Write bytes, a `Path` or a binary file to `path` in the working folder, atomically.
 
         Raises `TypeError` for a `str` source, `ValueError` for a bad path or over `transfer_bytes`, and
         `ExecutionTimeout` after `transfer_timeout`. These, and cancellation, leave the executor ready.
         """
         async with self._turn("upload", content="file") as session:
-            await _files.upload(session, source, path)
+            await files.upload(session, source, path)
 
-    async def download(self, path: _files.SandboxPath) -> bytes:
+    async def download(self, path: files.SandboxPath) -> bytes:
         """Read a regular file in the working folder. Raises `FileNotFoundError`, or as `upload` does."""
         async with self._turn("download") as session:
-            return await _files.download(session, path)
+            return await files.download(session, path)
 
-    async def list_files(self, path: _files.SandboxPath = ".") -> list[str]:
+    async def list_files(self, path: files.SandboxPath = ".") -> list[str]:
         """The sorted names in one folder. Raises as `download` does."""
         async with self._turn("list_files") as session:
-            return await _files.list_files(session, path)
+            return await files.list_files(session, path)
 
     async def interrupt(self) -> None:
         """Stop the running action, if any, whose caller gets `ExecutionInterrupted`. Never waits or raises."""
@@ -279,7 +280,7 @@ class AsyncBriqExecutor:
         self._announce("Creating a sandbox")
         await self._tenure.create()
         self._announce(f"Sandbox {self._sandbox.label}: installing what is missing, and starting the kernel")
-        await self._session.boot(await in_thread(_packages.needs_of, self._wanted))
+        await self._session.boot(await in_thread(packages.needs_of, self._wanted))
         self.installed_packages = list(self._wanted)
         self._machine.move(Lifecycle.READY)
         self._machine.check_ready()  # unless another thread has closed it

@@ -20,9 +20,9 @@ import anyio
 import anyio.lowlevel
 
 from ._blocking import BriqExecutor
+from ._core.lifecycle import Lifecycle
 from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
 from ._executor import AsyncBriqExecutor
-from ._lifecycle import Lifecycle
 from ._limits import check_count, check_seconds
 from ._telemetry import logger
 from ._threads import Detached, Loop, wait_shielded

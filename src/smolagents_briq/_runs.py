@@ -17,8 +17,8 @@ from typing import Any
 import anyio.lowlevel
 from smolagents import MultiStepAgent
 
+from ._core.lifecycle import StateMachine
 from ._errors import ExecutionInterrupted
-from ._lifecycle import StateMachine
 from ._threads import Detached, start_thread, wait, wait_shielded
 
 _current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)

@@ -19,11 +19,11 @@ import smolagents  # noqa: F401 (before the instrumenting, which is only for our
 from PIL import Image
 
 with atheris.instrument_imports(include=["smolagents_briq._wire"]):
-    from smolagents_briq._wire.decoder import Decoder
-    from smolagents_briq._wire.encoder import Encoder
     from smolagents_briq._wire.messages import Reply, pack, unpack_reply
     from smolagents_briq._wire.parsing import Malformed
-    from smolagents_briq._wire.values import Allowance
+    from smolagents_briq._wire.values.decoder import Decoder
+    from smolagents_briq._wire.values.encoder import Encoder
+    from smolagents_briq._wire.values.format import Allowance
 
 ALLOWANCE = Allowance(trusted=False, chars=65_536, size=2**20, pixels=10**6)
 DAYS = pd.date_range("2020", periods=2, tz="Europe/Paris")

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
-from .encoder import Encoder
-from .values import Allowance, Unsendable
+from .values.encoder import Encoder
+from .values.format import Allowance, Unsendable
 
 DESCRIPTION = ("name", "description", "inputs", "output_type", "output_schema")
 _BOOKKEEPING = {"is_initialized", "_abc_impl", "_last_request_time"}  # the last in the stock search tools

@@ -22,7 +22,7 @@ from IPython.lib.pretty import pretty
 
 from ..._wire.messages import STOP_GRACE, Reply
 from ..._wire.parsing import printable
-from ..._wire.values import TooLarge
+from ..._wire.values.format import TooLarge
 from . import coroutines, tracebacks
 from .answers import Answers, let_answers_through
 from .interrupts import interruptible

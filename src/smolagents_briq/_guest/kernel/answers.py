@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..._wire.decoder import Decoder
-from ..._wire.encoder import Encoder
 from ..._wire.parsing import Malformed
-from ..._wire.values import Allowance, Unsendable
+from ..._wire.values.decoder import Decoder
+from ..._wire.values.encoder import Encoder
+from ..._wire.values.format import Allowance, Unsendable
 
 
 class Answered(BaseException):

@@ -26,7 +26,7 @@ def main(work: str, calls: str, memory_mb: str) -> None:
     os.chdir(work)
     sys.path.insert(0, work)
 
-    from ..kernel_process import MESSAGE_TYPE
+    from ..supervisor.kernel_process import MESSAGE_TYPE
     from .requests import Requests
 
     requests = Requests(kernel.shell, home, socket.socket(fileno=int(calls)))

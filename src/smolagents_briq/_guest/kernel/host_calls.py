@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..._wire import messages
-from ..._wire.decoder import Decoder
 from ..._wire.messages import Reply, Request
-from ..._wire.values import Allowance
+from ..._wire.values.decoder import Decoder
+from ..._wire.values.format import Allowance
 from .answers import encode_for_host
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..._wire import messages
 from ..._wire.messages import DETAIL_CHARS, Reply, Request, clip
 from ..._wire.parsing import dump_json, printable
-from ..._wire.values import Allowance
+from ..._wire.values.format import Allowance
 from .actions import Actions
 from .answers import Answers
 from .host_calls import HostCalls

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..._wire.decoder import Decoder
 from ..._wire.parsing import Buffer
-from ..._wire.values import Allowance
+from ..._wire.values.decoder import Decoder
+from ..._wire.values.format import Allowance
 
 
 class Variables:

@@ -1,0 +1,1 @@
+"""Running a smolagents agent on one of our executors."""

@@ -1,0 +1,1 @@
+"""Sandboxes in briq's cloud."""

@@ -1,0 +1,163 @@
+"""Messages to a briq sandbox. Each is one short `exec` of the guest's relay, unless it is large."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+
+from ..._errors import ProtocolError, Refused, SetupError, TransportError
+from ..._threads import in_thread, in_thread_if_large
+from ..._wire.messages import DETAIL_CHARS, clip
+from ..._wire.parsing import expect, parse_json, printable
+from ..protocol import GUEST_FOLDERS, PACKAGE, ReplyLost, SupervisorGone
+from .relay import NOT_LISTENING, SLICE_BYTES
+from .sdk import Backoff, ExecResult, RemoteSandbox, code_of, was_lost, was_refused
+
+T = TypeVar("T")
+
+_SHORT_EXEC = 60  # above this the SDK polls, at 120 requests a minute
+_STDIN_BYTES = 749_000  # just under a million in base64
+_LARGE_PART = 16 * 2**20
+_SMALL_PART = 1_000_000  # the least that a deployment allows, which the SDK does not reveal
+_PATIENCE = 120  # with a rate limit, which is counted by the minute
+_SLICE = re.compile(r"([0-9]{1,12}) ([A-Za-z0-9+/=]*)\n")
+
+
+class _OverQuota(TransportError):
+    """A file is too large for this deployment, or the disk is full."""
+
+
+class BriqLink:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._home = self._python = ""
+        self._number = 0
+        self._part_bytes = _LARGE_PART
+
+    async def exchange(
+        self, remote: RemoteSandbox, message: bytes, timeout: float, max_bytes: int, boot: bool
+    ) -> bytearray:
+        self._number += 1
+        if boot:
+            output = await self._boot(remote, message, timeout)
+        elif len(message) <= _STDIN_BYTES:
+            output = await self._relay(remote, "send", 0, timeout, base64.b64encode(message).decode())
+        else:
+            output = await self._relay(remote, "send", await self._spool(remote, message), timeout)
+        total, piece = await in_thread_if_large(len(output), _parse_slice, output)
+        if total > max_bytes:
+            raise ProtocolError(f"The sandbox's reply is {total:,} bytes, over the limit of {max_bytes:,}.")
+        reply = bytearray()
+        while len(piece) == min(SLICE_BYTES, total - len(reply)):
+            reply += piece
+            if len(reply) == total:
+                return reply
+            _, piece = await in_thread(_parse_slice, await self._relay(remote, "read", len(reply), _SHORT_EXEC))
+        raise ProtocolError("The sandbox's reply is not of the length that it gave.")
+
+    async def _boot(self, remote: RemoteSandbox, message: bytes, timeout: float) -> str:
+        script, files = await in_thread(_guest_sources)
+        call = f"main({self._name!a}, {files}, {base64.b64encode(message).decode()!a})"
+        result = await _exec(remote, ["python3", "-"], f"{script}\n{call}\n", timeout)
+        if result.exit_code is None:
+            raise ReplyLost("the boot timed out")
+        if result.exit_code != 0:
+            raise SetupError(f"Set-up failed. The image needs python3 (3.10 or later) and pip. {_words(result)}")
+        location, _, output = result.stdout.partition("\n")
+        try:
+            self._home, self._python = (expect(path, str) for path in parse_json(location[:4096].encode()))
+        except (ValueError, TypeError):
+            raise ProtocolError("The sandbox's reply to its boot is malformed.") from None
+        return output
+
+    async def _relay(
+        self, remote: RemoteSandbox, verb: str, argument: int, timeout: float, stdin: str | None = None
+    ) -> str:
+        relay = f"{self._home}/guest/_backends/briq/relay.py"
+        command = [self._python, "-I", "-S", relay, verb, str(self._number), str(argument)]
+        result = await _exec(remote, command, stdin, timeout)
+        if result.exit_code == NOT_LISTENING:
+            raise SupervisorGone
+        if result.exit_code != 0:
+            raise ReplyLost(f"the relay was cut off. {_words(result)}")
+        return result.stdout
+
+    async def _spool(self, remote: RemoteSandbox, message: bytes) -> int:
+        """Write the message as files, and return how many."""
+        parts = offset = 0
+        while offset < len(message):
+            part = message[offset : offset + self._part_bytes]
+            write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
+            try:
+                await _request(remote, write, _PATIENCE)
+            except _OverQuota as error:
+                if len(part) <= _SMALL_PART:
+                    raise Refused(f"{error}. Send less, or free some of the sandbox's disk.") from error.__cause__
+                self._part_bytes = _SMALL_PART
+            else:
+                parts, offset = parts + 1, offset + len(part)
+        return parts
+
+
+async def _exec(remote: RemoteSandbox, command: list[str], stdin: str | None, timeout: float) -> ExecResult:
+    seconds = min(max(timeout, 1), _SHORT_EXEC)
+    try:
+        return await _request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timeout)
+    except _OverQuota as error:
+        if getattr(error.__cause__, "status", None) is None:
+            raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
+        raise
+
+
+async def _request(remote: RemoteSandbox, call: Callable[[], T], timeout: float) -> T:
+    """Make one SDK call, again while briq refuses it unapplied."""
+    backoff = Backoff(_PATIENCE)
+    while True:
+        try:
+            with anyio.move_on_after(timeout):
+                return await in_thread(call)
+        except Exception as error:
+            if was_lost(error):
+                raise ReplyLost(str(error)) from error
+            if not was_refused(error) or (delay := backoff.delay_after(error)) is None:
+                raise await _explain(remote, error) from error
+        else:
+            raise ReplyLost(f"there was no answer in {timeout:g} s")
+        await anyio.sleep(delay)
+
+
+async def _explain(remote: RemoteSandbox, error: Exception) -> TransportError:
+    if code_of(error) == "quota" and not was_refused(error):
+        return _OverQuota(f"briq refused the request: {error}")
+    state = "gone" if code_of(error) == "not_found" else "unreachable"
+    if code_of(error) == "unavailable":
+        with suppress(Exception), anyio.move_on_after(5):
+            state += f", in the state {(await in_thread(remote.refresh)).state}"
+    return TransportError(f"The sandbox is {state}: {error}")
+
+
+def _parse_slice(output: str) -> tuple[int, bytes]:
+    if match := _SLICE.fullmatch(output):
+        with suppress(ValueError):
+            return int(match[1]), base64.b64decode(match[2])
+    raise ProtocolError("The sandbox's reply is malformed.")
+
+
+def _words(result: ExecResult) -> str:
+    return f"Exit code {result.exit_code}: {printable(clip(result.stderr.strip(), DETAIL_CHARS))}"
+
+
+@functools.cache
+def _guest_sources() -> tuple[str, str]:
+    """The boot script, and a literal of all the guest's files."""
+    paths = [path for folder in GUEST_FOLDERS for path in (PACKAGE / folder).rglob("*.py")]
+    paths.append(Path(__file__).with_name("relay.py"))
+    files = {path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
+    return Path(__file__).with_name("boot.py").read_text("utf-8"), ascii(files)

@@ -1,0 +1,78 @@
+"""What the core needs of a backend and of its sandboxes."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+PACKAGE = Path(__file__).parent.parent
+GUEST_FOLDERS = ("_guest", "_wire")
+KERNEL_REQUIREMENTS = ("ipykernel>=6,<8", "jupyter-client>=8,<9")
+
+
+class ReplyLost(Exception):
+    """The message may or may not have arrived."""
+
+
+class SupervisorGone(Exception):
+    """The sandbox is there and its supervisor is not, so the message did not arrive."""
+
+
+class Sandbox(Protocol):
+    """One sandbox, from before it is created until it is destroyed."""
+
+    handle: Any  # what users see as `executor.sandbox`
+    may_exist: bool
+    pace: float  # the least time between requests that only ask for news
+    requirements: tuple[str, ...]  # what set-up must find or install
+    install_hint: str  # added to an installer's failure
+
+    @property
+    def label(self) -> str:
+        """Enough for a person to find it by."""
+
+    def create(self, timeout: float, abandoned: threading.Event) -> None:
+        """Blocks. If it raises and `may_exist` is still set, `destroy` will look for the sandbox."""
+
+    def destroy(self, timeout: float) -> None:
+        """Blocks, after `create` has ended. It can be repeated."""
+
+    async def exchange(self, message: bytes, timeout: float, max_bytes: int, boot: bool) -> bytearray:
+        """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.
+
+        Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError`, `Refused` if there is no room
+        for the message, or with `boot`, `SetupError`.
+        """
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A reusable description of sandboxes."""
+
+    _secret_env: dict[str, str]
+
+    def _new_sandbox(self) -> Sandbox:
+        """Does no I/O."""
+
+
+def check_variables(
+    env: Mapping[str, str] | None, secret_env: Mapping[str, str] | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Copies of both. No error shows a value."""
+    for argument, variables in (("env", env), ("secret_env", secret_env)):
+        if variables is not None and not isinstance(variables, Mapping):
+            raise TypeError(f"{argument} must be a mapping of names to values, not a {type(variables).__name__}")
+        for name, value in (variables or {}).items():
+            if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
+                raise ValueError(f"{argument} has a name that is not letters, digits and underscores")
+            if not isinstance(value, str):
+                raise TypeError(f"{argument}[{name!r}] must be a str, not a {type(value).__name__}")
+            if "\0" in value:
+                raise ValueError(f"{argument}[{name!r}] holds a NUL, which no environment can")
+    plain, secret = dict(env or {}), dict(secret_env or {})
+    if both := sorted(plain.keys() & secret.keys()):
+        raise ValueError(f"{', '.join(both)} is in both env and secret_env. Keep it in one.")
+    return plain, secret

@@ -1,0 +1,1 @@
+"""The kernel's Python environment, and installing packages in it."""

@@ -1,0 +1,115 @@
+"""What each kind of job does. All of it runs in the supervisor's one worker thread."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from ..._wire.parsing import dump_json
+from ..install.environment import Environment
+from ..install.installer import InstallCutShort, Installer, InstallFailed
+from . import files
+from .jobs import Job
+from .kernel_process import KernelProcess
+from .transcript import OutputPipe
+
+
+class Operations:
+    def __init__(self, home: Path, work: Path, memory_mb: int) -> None:
+        work.mkdir(exist_ok=True)
+        self._environment = Environment(home)
+        self._work = work.resolve()
+        self._memory_mb = memory_mb
+        self._limits: dict[str, Any] = {}
+        self._kernel: KernelProcess | None = None
+        self._output: OutputPipe
+
+    def perform(self, job: Job) -> Reply:
+        request = job.request
+        if request.op in ("upload", "download", "list"):
+            return self._transfer(request)
+        try:
+            if request.op == "start":
+                return self._start(job)
+            self._install(job, request)
+        except (InstallFailed, InstallCutShort) as error:
+            return Reply("stopped" if job.is_stopping else "error", name="InstallFailed", result=str(error))
+        if request.op == "install":
+            return Reply("ok")
+        assert self._kernel is not None
+        if death := self._kernel.death():
+            self._kernel.kill()
+            return Reply("died", result=f"The kernel {death}, before this call. It did not run.", kernel_lost=True)
+        if request.op == "ping":
+            return Reply("ok")
+        if request.op == "execute":
+            return self._execute(job)
+        return self._run(job, request)
+
+    def _start(self, job: Job) -> Reply:
+        if not self._limits:
+            self._limits = job.request.args["limits"]
+            self._output = OutputPipe(self._limits["output_chars"])
+        # Usually nothing is missing, so the kernel starts while that is checked.
+        self._replace_kernel()
+        if self._install(job, job.request):
+            self._replace_kernel()
+        assert self._kernel is not None
+        self._environment.lend_to_supervisor()
+        self._kernel.connect()
+        reply = self._run(job, replace(job.request, timeout=self._limits["boot_timeout"]))
+        words = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
+        return reply if reply.status == "ok" else replace(reply, logs=words)
+
+    def _replace_kernel(self) -> None:
+        if self._kernel:
+            self._kernel.kill()
+        self._output.take()
+        self._work.mkdir(exist_ok=True)
+        self._kernel = KernelProcess(self._environment, self._work, self._output.writer, self._memory_mb)
+
+    def _install(self, job: Job, request: Request) -> list[str]:
+        installer = Installer(
+            self._environment, self._work, self._limits["install_timeout"], lambda: job.is_stopping
+        )
+        return installer.ensure(request.args.get("needs", []))
+
+    def _execute(self, job: Job) -> Reply:
+        job.transcript = self._output.transcript
+        reply = self._run(job, job.request)
+        transcript, budget = self._output.take(), self._output.budget
+        result = reply.result
+        if result is not None:
+            result = clip(result, max(budget // 2, budget - transcript.chars))
+        return replace(reply, result=result, logs=transcript.within(budget - len(result or "")))
+
+    def _run(self, job: Job, request: Request) -> Reply:
+        def call_host(call: Reply) -> Request | None:
+            self._output.drain()
+            answer = job.call_host(call.name, call.body)
+            try:
+                if answer:
+                    self._install(job, answer)
+            except (InstallFailed, InstallCutShort) as error:
+                return Request("poll", {"error": ["ImportError", "ImportError", str(error)]})
+            return answer
+
+        assert self._kernel is not None
+        return self._kernel.run(request, lambda: job.is_stopping, call_host)
+
+    def _transfer(self, request: Request) -> Reply:
+        path, limit = request.args["path"], self._limits["transfer_bytes"]
+        try:
+            if request.op == "download":
+                return Reply("ok", body=files.read(self._work, path, limit))
+            if request.op == "upload":
+                files.write(self._work, path, request.body)
+                return Reply("ok")
+            listing = dump_json(files.names(self._work, path))
+            if len(listing) > self._limits["value_bytes"]:
+                raise ValueError("its listing is over the limit (value_bytes)")
+            return Reply("ok", body=listing)
+        except (OSError, ValueError) as error:
+            return Reply("error", name=type(error).__name__, result=getattr(error, "strerror", None) or str(error))

@@ -1,0 +1,1 @@
+"""What a ready sandbox can do."""

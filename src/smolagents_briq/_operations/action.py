@@ -1,0 +1,126 @@
+"""One action: following it while it runs, and turning its last reply into a result or an error."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from smolagents.local_python_executor import CodeOutput
+
+from .._core.session import VARIABLES_GONE, Session
+from .._errors import (
+    CodeError,
+    ExecutionInterrupted,
+    ExecutionTimeout,
+    ExecutorError,
+    KernelDied,
+    OutputLimitError,
+    ProtocolError,
+)
+from .._telemetry import logger
+from .._threads import call_user
+from .._tools.host import HostTools
+from .._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from .variables import decode
+
+OnOutput = Callable[[str], object]
+
+_CALLBACK_GRACE = 5.0
+_RESTARTED = "[The kernel was restarted: variables, imports and functions from earlier actions are gone.]\n"
+_served: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("served", default=())
+
+
+class Action:
+    def __init__(self, session: Session, host_tools: HostTools, timeout: float, on_output: OnOutput | None):
+        self.wants_text = on_output is not None
+        self.interrupt = anyio.CancelScope()
+        self._session = session
+        self._host_tools = host_tools
+        self._timeout = timeout
+        self._on_output = on_output
+        self._callback_seconds = timeout + _CALLBACK_GRACE
+        self._has_callback_failed = False
+        self._marker = object()
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the current code is this action's host tool or `on_output`."""
+        return self._marker in _served.get()
+
+    async def run(self, code: bytes) -> CodeOutput:
+        session = self._session
+        request = Request(
+            "execute", {"tools": session.tools, "reset": list(session.resets)}, self._timeout, body=code
+        )
+        max_body = max(
+            session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
+        )
+        token = _served.set((*_served.get(), self._marker))
+        try:
+            reply = await session.act(request, max_body, self, self.interrupt)
+        finally:
+            _served.reset(token)
+        return await self._conclude(reply)
+
+    async def on_call(self, call: Reply) -> Request:
+        return await self._host_tools.serve(call)
+
+    async def on_text(self, text: str) -> None:
+        if self._on_output is None:
+            return
+        started = anyio.current_time()
+        with anyio.move_on_after(self._callback_seconds) as deadline:
+            try:
+                await call_user(self._on_output, text)
+            except (Exception, SystemExit):
+                if not self._has_callback_failed:
+                    logger.exception("Sandbox %s: on_output failed", self._session.sandbox.label)
+                self._has_callback_failed = True
+        self._callback_seconds -= anyio.current_time() - started
+        if deadline.cancelled_caught:
+            logger.warning(
+                "Sandbox %s: on_output is too slow, and gets no more of this action",
+                self._session.sandbox.label,
+            )
+            self._on_output = None
+
+    async def _conclude(self, reply: Reply) -> CodeOutput:
+        session, budget = self._session, self._session.limits.output_chars
+        if len(reply.logs) + len(reply.result or "") > budget + DETAIL_CHARS * (reply.status != "ok"):
+            raise ProtocolError("The sandbox's output is over its limit.")
+        logs = reply.logs
+        if session.has_untold_loss and not reply.kernel_lost:
+            logs = clip(_RESTARTED + logs, max(0, budget - len(reply.result or "")))
+        session.has_untold_loss = False
+        if reply.status == "ok":
+            return CodeOutput(output=reply.result, logs=logs, is_final_answer=False)
+        if reply.status == "final":
+            return CodeOutput(output=await self._answer(reply, logs), logs=logs, is_final_answer=True)
+        if reply.status == "error":
+            kind = OutputLimitError if reply.name == "OutputLimitError" else CodeError
+            traceback = session.redact(reply.result or reply.name)
+            raise kind(traceback, name=reply.name, traceback=traceback, logs=logs)
+        raise session.lose_control(self._mishap(reply, logs))
+
+    async def _answer(self, reply: Reply, logs: str) -> Any:
+        try:
+            return await decode(reply.body, self._session.answer)
+        except ImportError as error:
+            text = f"The host cannot take this answer: {error}. Return lists and dicts instead."
+            raise CodeError(text, name=type(error).__name__, traceback=text, logs=logs) from None
+
+    def _mishap(self, reply: Reply, logs: str) -> ExecutorError:
+        if not self._session.recover:
+            sequel = "The executor is now unusable; one made with recover=True would go on."
+        else:
+            sequel = VARIABLES_GONE if reply.kernel_lost else "Variables are kept."
+        if reply.status == "died":
+            return KernelDied(f"{self._session.detail(reply.result)} {sequel}", logs=logs)
+        if reply.status == "timeout":
+            text = f"The action timed out after {self._timeout:g} s (execution_timeout) and was stopped."
+            return ExecutionTimeout(f"{text} Do less in one action. {sequel}", logs=logs)
+        if not self.interrupt.cancel_called:
+            raise ProtocolError("The sandbox stopped an action that nobody interrupted.")
+        return ExecutionInterrupted(f"The action was interrupted. {sequel}", logs=logs)

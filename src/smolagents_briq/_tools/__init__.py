@@ -1,0 +1,1 @@
+"""How an agent's tools reach the code: rebuilt in the sandbox, or served from this process."""

@@ -1,0 +1,221 @@
+"""From a value to its bytes, or to the reason why it cannot cross."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import datetime as dt
+import enum
+import sys
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MappingView
+from contextlib import contextmanager
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any
+
+from ..parsing import MAX_DIGITS, Buffer, dump_json_in_pieces, is_printable
+from . import arrays, images, tables, zones
+from .format import MAX_DEPTH, PREFIX, Allowance, TooLarge, Unsendable, is_instance
+
+_INT_BOUND = 10**MAX_DIGITS
+
+
+class Encoder:
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self.modules: set[str] = set()  # what the other end needs to decode it
+        self._attachments: list[Buffer] = []
+        self._size = 0
+        self._pixels = 0
+        self._path: list[object] = []
+        self._open: set[int] = set()
+
+    def encode(self, value: object, name: str) -> bytes:
+        """Raise `Unsendable` with the place of the fault, counted from `name`."""
+        try:
+            document = dump_json_in_pieces(self.node(value))
+            limit = self.allowance.chars
+            if limit is None:
+                self.reserve(len(document))
+            elif (chars := len(document.decode())) > limit:
+                raise TooLarge(
+                    f"is {chars:,} characters of JSON, over the limit of {limit:,} (answer_chars). "
+                    "Return less, or write it to a file."
+                )
+        except Unsendable as error:
+            place = name + "".join(f"[{step!r:.40}]" for step in self._path[:12])
+            raise type(error)(f"{place} {error}") from None
+        return b"".join((PREFIX, document, b"\n", *self._attachments))
+
+    def node(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind is bool or kind is float:
+            return value
+        if kind is str:
+            if not (self.allowance.trusted or is_printable(value)):
+                raise Unsendable("holds a lone surrogate. Remove it, or use bytes.")
+            return value
+        if kind is int:
+            if abs(value) >= _INT_BOUND:
+                raise Unsendable(f"has more than {MAX_DIGITS} digits. Use hex() of it.")
+            return value
+        if id(value) in self._open:
+            raise Unsendable("contains itself. Break the cycle.")
+        if len(self._open) >= MAX_DEPTH:
+            raise Unsendable(f"is nested more than {MAX_DEPTH} deep. Flatten it.")
+        self._open.add(id(value))
+        node = self._compound(value)
+        self._open.remove(id(value))
+        return node
+
+    def child(self, step: object, value: object) -> Any:
+        self._path.append(step)
+        node = self.node(value)
+        self._path.pop()
+        return node
+
+    def items(self, values: Any) -> list[Any]:
+        return [self.child(index, value) for index, value in enumerate(values)]
+
+    def attach(self, data: Buffer) -> int:
+        self.reserve(len(data))
+        self._attachments.append(data)
+        return len(data)
+
+    def attach_json(self, build: Callable[[], Any]) -> int:
+        """Attach a part of the document, which then counts in bytes and not in characters."""
+        position = len(self._attachments)
+        document = dump_json_in_pieces(build())
+        self.reserve(len(document))
+        self._attachments.insert(position, document)  # it is read before the attachments that it mentions
+        return len(document)
+
+    def attach_items(self, values: list[Any]) -> int:
+        return self.attach_json(lambda: self.items(values))
+
+    @contextmanager
+    def inside(self, step: object) -> Iterator[None]:
+        self._path.append(step)
+        yield
+        self._path.pop()  # not after an error, whose place it gives
+
+    def reserve(self, size: int) -> None:
+        self._size += size
+        if self._size > self.allowance.size:
+            limit = "transfer_bytes" if self.allowance.trusted else "value_bytes"
+            raise TooLarge(
+                f"takes at least {self._size:,} bytes, over the limit of {self.allowance.size:,} ({limit}). "
+                "Use less of it, or a file."
+            )
+
+    def reserve_pixels(self, count: int) -> None:
+        self._pixels += count
+        if self._pixels > self.allowance.pixels:
+            raise TooLarge(
+                f"makes {self._pixels:,} pixels, over the limit of {self.allowance.pixels:,} "
+                "(image_pixels). Use a smaller image."
+            )
+
+    def _compound(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is list:
+            return self.items(value)
+        if kind is dict:
+            if "__type__" not in value and all(type(key) is str for key in value):
+                return {self.node(key): self.child(key, item) for key, item in value.items()}
+            pairs = [[self.child(key, key), self.child(key, item)] for key, item in value.items()]
+            return {"__type__": "dict_with_complex_keys", "data": pairs}
+        if kind in (tuple, set, frozenset):
+            return {"__type__": kind.__name__, "data": self.items(value)}
+        if kind in _SCALAR_FIELDS:
+            return {"__type__": kind.__name__, **_SCALAR_FIELDS[kind](value)}
+        if kind is Fraction:
+            return {"__type__": "Fraction", "data": self.items(value.as_integer_ratio())}
+        if isinstance(value, PurePath):
+            return {"__type__": "Path", "data": self.node(value.as_posix())}
+        if is_instance(value, "smolagents.agent_types", "AgentType"):
+            return self.node(value.to_raw())
+        for module, name, encode in _RICH_ENCODERS:
+            if is_instance(value, module, name):
+                if not self.allowance.rich:
+                    raise Unsendable(
+                        f"is a {kind.__name__}. Return arrays as lists and images as bytes, and tables as "
+                        "dicts (or make the executor with rich_values=True)."
+                    )
+                return encode(self, value)
+        return self.node(_plain(value))
+
+
+def _time_fields(value: dt.time) -> dict[str, Any]:
+    if value.tzinfo is not None and value.utcoffset() is None:
+        raise Unsendable("is a time whose zone needs a date. Use a datetime, or a fixed offset.")
+    return {"data": value.isoformat()}
+
+
+def _timedelta_fields(value: dt.timedelta) -> dict[str, Any]:
+    # A float of seconds loses microseconds after a few centuries.
+    return {"total_seconds": value.total_seconds(), "exact": value // dt.timedelta.resolution}
+
+
+_SCALAR_FIELDS: dict[type, Callable[[Any], dict[str, Any]]] = {
+    bytes: lambda value: {"data": base64.b64encode(value).decode()},
+    complex: lambda value: {"real": value.real, "imag": value.imag},
+    Decimal: lambda value: {"data": str(value)},
+    dt.date: lambda value: {"data": value.isoformat()},
+    dt.time: _time_fields,
+    dt.datetime: lambda value: {"data": value.isoformat(), **zones.fields_of(value)},
+    dt.timedelta: _timedelta_fields,
+}
+
+_RICH_ENCODERS: list[tuple[str, str, Callable[[Encoder, Any], Any]]] = [
+    ("numpy", "ndarray", arrays.encode),
+    ("PIL.Image", "Image", images.encode),
+    ("matplotlib.figure", "Figure", images.encode_figure),
+    ("matplotlib.axes", "Axes", lambda encoder, axes: images.encode_figure(encoder, axes.figure)),
+    ("pandas", "DataFrame", tables.encode_frame),
+    ("pandas", "Series", tables.encode_series),
+]
+
+_PLAIN_FORMS: list[tuple[Any, Callable[[Any], Any]]] = [
+    (enum.Enum, lambda member: member.value),
+    (str, str.__str__),
+    (int, int.__int__),
+    (float, float.__float__),
+    ((bytes, bytearray, memoryview), bytes),
+    (uuid.UUID, str),
+    (Mapping, dict),
+    (tuple, tuple),
+    (frozenset, frozenset),
+    (set, set),
+    ((list, deque, range, MappingView), list),
+    (dt.datetime, lambda value: dt.datetime.combine(value.date(), value.timetz())),
+]
+
+
+def _plain(value: Any) -> Any:
+    """The built-in value that stands for an instance of a class which the other end may lack."""
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if pandas and isinstance(value, (pandas.Timestamp, pandas.Timedelta)):
+        if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
+            raise Unsendable("has nanoseconds, which datetime lacks. Use .round('us') or str() of it.")
+        return value.to_pydatetime() if isinstance(value, pandas.Timestamp) else value.to_pytimedelta()
+    if pandas and isinstance(value, (pandas.Index, pandas.api.extensions.ExtensionArray)):
+        return value.tolist()
+    if is_instance(value, "numpy", "generic"):
+        return arrays.plain_scalar(value)
+    if is_instance(value, "pydantic.main", "BaseModel"):
+        return value.model_dump()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    for kind, convert in _PLAIN_FORMS:
+        if isinstance(value, kind):
+            return convert(value)
+    raise Unsendable(
+        f"is a {type(value).__name__}, which cannot cross between host and sandbox. "
+        "Use plain data instead: text, numbers, bytes, lists and dicts."
+    )

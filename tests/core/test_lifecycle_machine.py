@@ -1,0 +1,269 @@
+"""Random lives of the real executor, channel, briq backend and supervisor, against a small model."""
+
+import contextlib
+import itertools
+import logging
+import os
+import threading
+
+import anyio
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    initialize,
+    invariant,
+    precondition,
+    rule,
+)
+from smolagents import tool
+
+from smolagents_briq import (
+    AsyncBriqExecutor,
+    CodeError,
+    ExecutionInterrupted,
+    ExecutionTimeout,
+    ExecutorError,
+    ExecutorUnusable,
+    KernelDied,
+    ProtocolError,
+    SetupError,
+    TransportError,
+)
+from support.fake_briq import BriqError, dropped, forbidden, garbled, rate_limited, refused, unanswered
+from support.helpers import PATIENCE, until, wait_until
+from support.state_machines import OnALoop
+
+FAULTS = {
+    "refused": refused,
+    "429": rate_limited,
+    "unanswered": unanswered,
+    "dropped": dropped,
+    "malformed": garbled,
+}
+LOSSES = ("unanswered", "dropped", "late")
+faults = st.sampled_from([None] * 6 + [*FAULTS, "late"])
+
+
+class ExecutorMachine(OnALoop):
+    def __init__(self):
+        super().__init__()
+        self.tags = map(str, itertools.count())
+        self.executor = None
+        self.machines = set()
+        self.late = []
+        self.noted = []
+        self.never = set()  # actions that must not run
+
+    @initialize(recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]))
+    def begin(self, recover, fault, at):
+        self.executor = AsyncBriqExecutor(client=self.cloud.client(), recover=recover, host_tools=["note"])
+        self.recover, self.files = recover, {}
+        self.kernel = "alive"  # or, unknown to the host, "dead", "cold" or "gone"; or "known dead"
+        assert self.outcome(self.executor.execute, "echo early") is ExecutorUnusable
+        at = "exec" if fault == "malformed" else at
+        fails = at == "exec" and (fault == "malformed" or (fault in LOSSES and not recover))
+        assert self.outcome(self.executor.start, fault=fault, at=at) is (SetupError if fails else None)
+        self.state = "destroyed" if fails else "ready"
+        if not fails:
+            self.machine = self.cloud.machine
+            self.machines.add(self.machine)
+            self.portal.call(self.executor.send_tools, {"note": self.note_tool()})
+
+    def note_tool(self):
+        @tool
+        def note(tag: str) -> str:
+            """Notes a call.
+
+            Args:
+                tag: The action's.
+            """
+            self.noted.append(tag)
+            return tag
+
+        return note
+
+    @precondition(lambda self: self.state != "ready")
+    @rule(recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]))
+    def begin_again(self, recover, fault, at):
+        self.close(None)
+        self.begin(recover, fault, at)
+
+    def outcome(self, function, *args, fault=None, at="exec", skip=0):
+        """The result, or the class of the error, with the fault at one request."""
+
+        def late(call, apply):
+            self.late.append(apply)
+            dropped(call, apply)
+
+        if fault:
+            self.cloud.inject(at, FAULTS.get(fault, late), skip=skip)
+        try:
+            return self.portal.call(function, *args)
+        except (ExecutorError, FileNotFoundError) as error:
+            return type(error)
+        finally:
+            self.cloud.heal()
+
+    def predict(self, kind, fault, result):
+        """The model: what a call gives, and the state that it leaves."""
+        if self.state != "ready":
+            return ExecutorUnusable
+        if self.kernel == "gone" or fault == "malformed" or (fault in LOSSES and not self.recover):
+            self.state = "poisoned"
+            if self.kernel == "known dead" or (self.kernel == "gone" and self.was_known_dead):
+                return SetupError
+            return ProtocolError if fault == "malformed" and self.kernel != "gone" else TransportError
+        finds_no_kernel = self.kernel == "cold" or (self.kernel == "dead" and kind != "file")
+        if finds_no_kernel and (kind == "action" or not self.recover):
+            result = KernelDied
+        if not (self.kernel == "dead" and kind == "file"):
+            self.kernel = "known dead" if result is KernelDied else "alive"
+        if result in (KernelDied, ExecutionTimeout, ExecutionInterrupted) and not self.recover:
+            self.state = "poisoned"
+        return result
+
+    def check(self, kind, fault, result, function, *args, skip=0):
+        requests = self.cloud.count()
+        expected = self.predict(kind, fault, result)
+        assert self.outcome(function, *args, fault=fault, skip=skip) == expected
+        if expected is ExecutorUnusable:
+            assert self.cloud.count() == requests
+        return expected
+
+    async def execute(self, code, timeout=PATIENCE):
+        if self.executor.lifecycle != "ready":
+            self.never.add(code)
+        self.executor.execution_timeout = timeout
+        return (await self.executor.execute(code)).output
+
+    @rule(word=st.sampled_from(["echo", "answer", "raise", "die", "spin"]), fault=faults)
+    def act(self, word, fault):
+        tag = next(self.tags)
+        result = {"raise": CodeError, "die": KernelDied, "spin": ExecutionTimeout}.get(word, tag)
+        self.check("action", fault, result, self.execute, f"{word} {tag}", 0.002 if word == "spin" else PATIENCE)
+
+    @rule(fault=faults, at_answer=st.booleans())
+    def call_a_host_tool(self, fault, at_answer):
+        tag = next(self.tags)
+        skip = int(at_answer and self.kernel == "alive")
+        if self.check("action", fault, tag, self.execute, f"call {tag}", skip=skip) == tag:
+            assert tag in self.noted
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
+    @rule(cancel=st.booleans(), fault=st.sampled_from([None, "refused", "429", *LOSSES]), early=st.booleans())
+    def stop_an_action(self, cancel, fault, early):
+        """The fault meets the stop, which is repeated whatever `recover` says. An early one overtakes its action."""
+        arrived, overtaken = threading.Event(), threading.Event()
+
+        def overtake(call, apply):
+            arrived.set()
+            overtaken.wait(PATIENCE)
+            return apply()
+
+        async def stop(scope):
+            await until(arrived.is_set if early else self.machine.spinning.is_set)
+            scope.cancel() if cancel else await self.executor.interrupt()
+
+        async def run():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(stop, tasks.cancel_scope)
+                with pytest.raises(ExecutionInterrupted):
+                    await self.execute(code)
+
+        code = f"spin {next(self.tags)}"
+        if early:
+            self.cloud.inject("exec", overtake)
+            self.never.add(code)
+        self.predict("action", None, ExecutionInterrupted)
+        assert self.outcome(run, fault=fault, skip=not early) is None
+        overtaken.set()
+        wait_until(lambda: not self.machine.spinning.is_set())
+
+    @rule(fault=faults)
+    def send(self, fault):
+        self.check("values", fault, None, self.executor.send_variables, {"x": next(self.tags)})
+
+    @rule(name=st.sampled_from("ab"), fault=faults)
+    def upload(self, name, fault):
+        data = next(self.tags).encode()
+        if self.check("file", fault, None, self.executor.upload, data, name) is None:
+            self.files[name] = data
+
+    @rule(name=st.sampled_from("ab"), fault=faults)
+    def download(self, name, fault):
+        self.check("file", fault, self.files.get(name, FileNotFoundError), self.executor.download, name)
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
+    @rule(close=st.booleans())
+    def call_concurrently(self, close):
+        tags = [next(self.tags) for _ in range(4)]
+        calls = [self.portal.start_task_soon(self.execute, f"echo {tag}") for tag in tags]
+        if close:
+            self.close(None)
+        for tag, call in zip(tags, calls, strict=True):
+            assert (close and isinstance(call.exception(), ExecutorError)) or call.result() == tag
+
+    @rule()
+    def interrupt_between_actions(self):
+        self.portal.call(self.executor.interrupt)
+
+    @precondition(lambda self: self.late)
+    @rule()
+    def deliver_a_late_request(self):
+        def deliver(apply):
+            with contextlib.suppress(BriqError):
+                apply()
+
+        thread = threading.Thread(target=deliver, args=[self.late.pop()])
+        thread.start()
+        thread.join(0.2)  # one that opens a job waits for it
+
+    @precondition(lambda self: self.state == "ready" and self.kernel != "gone")
+    @rule(mishap=st.sampled_from(["warm", "warm", "dead", "dead", "cold", "cold", "gone"]))
+    def disturb(self, mishap):
+        self.was_known_dead = self.kernel == "known dead"
+        if mishap == "warm":
+            return self.machine.wake_warm()
+        self.machine.has_kernel = False
+        if mishap != "dead":
+            self.machine.wake_cold() if mishap == "cold" else self.cloud.close()
+        if mishap == "gone" or self.kernel in ("alive", "dead"):
+            self.kernel = mishap
+
+    @rule(fault=st.sampled_from([None, refused, rate_limited, unanswered, dropped, forbidden]))
+    def close(self, fault):
+        if fault:
+            self.cloud.inject("destroy", fault)
+        if fault is forbidden and self.state != "destroyed":
+            with pytest.raises(BriqError) as caught:
+                self.portal.call(self.executor.aclose)
+            self.assert_named([caught.value])
+            self.state = "poisoned"
+        else:
+            self.portal.call(self.executor.aclose)
+            self.state = "destroyed"
+        self.cloud.heal()
+
+    @invariant()
+    def the_state_is_the_models(self):
+        assert self.executor.lifecycle == self.state
+        assert self.cloud.most_alive <= 1
+        if self.state == "destroyed":
+            assert not self.cloud.machines and self.executor.sandbox is None
+
+    @invariant()
+    def nothing_runs_twice_or_when_it_must_not(self):
+        ran = [code for machine in self.machines for code in machine.ran]
+        assert len(set(ran)) == len(ran) and len(set(self.noted)) == len(self.noted)
+        assert not self.never & set(ran)
+
+    def finish(self):
+        if self.executor is not None:
+            self.portal.call(self.executor.aclose)
+        assert not self.cloud.machines
+
+
+@pytest.mark.timeout(3600 if os.environ.get("SOAK") else 240)
+def test_the_executor_follows_its_model(anyio_backend, quick_retries, caplog):
+    caplog.set_level(logging.INFO, "smolagents_briq")
+    ExecutorMachine.explore(anyio_backend, examples=120)

@@ -1,0 +1,158 @@
+import functools
+import importlib.util
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from smolagents_briq import BriqBackend, BriqExecutor, KernelDied, Lifecycle, Limits, LocalBackend, SetupError
+from support.fake_briq import COVERAGE, Cloud, ProcessMachine
+from support.helpers import agent_for, installer_variables, require_bubblewrap
+from support.tools import Host, Scale
+
+OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "wheels"}
+
+
+def make_wheel(folder, distribution, module, version="1.0"):
+    path = folder / f"{distribution}-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{module}.py", f"VERSION = {version!r}")
+        info = f"{distribution}-{version}.dist-info"
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
+
+
+@pytest.fixture
+def empty_python(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "image"], check=True)
+    if COVERAGE:  # so that the cold set-up is measured too
+        (packages,) = tmp_path.glob("image/lib/*/site-packages")
+        for path in Path(sysconfig.get_path("purelib")).glob("*coverage*"):
+            (packages / path.name).symlink_to(path)
+    return tmp_path / "image" / "bin"
+
+
+def cloud_with(image):
+    return Cloud(functools.partial(ProcessMachine, image=f"{image}:/usr/bin:/bin"))
+
+
+def test_what_is_present_needs_no_installer(make_backend):
+    broken = {"PIP_REQUIREMENT": "/nowhere"}  # any run of pip would fail
+    imports = ["json", "os.path", "*", "numpy.*", "yaml", "PIL.Image", "numpy>=1.20", "jupyter-client"]
+    with BriqExecutor(imports, backend=make_backend(env=broken)) as executor:
+        assert executor.installed_packages == imports[3:]
+        assert executor.install_packages(["re"]) == []
+        for doubtful in ("numpy>=999", "jupyter-client[test]"):
+            with pytest.raises(SetupError, match="/nowhere"):
+                executor.install_packages([doubtful])
+
+
+def test_an_import_name_installs_its_distribution_privately(make_backend, tmp_path):
+    with BriqExecutor(backend=make_backend(env=OFFLINE), recover=True) as executor:
+        for wheel in (
+            make_wheel(tmp_path, "python_pptx", "pptx"),
+            make_wheel(tmp_path, "iniconfig", "iniconfig", "99"),
+        ):
+            executor.upload(wheel, f"wheels/{wheel.name}")
+        executor("try: import pptx\nexcept ImportError: pass")
+        executor.install_packages(["pptx", "iniconfig>=99"])
+        assert executor.installed_packages == ["pptx", "iniconfig>=99"]
+        with pytest.raises(KernelDied):
+            executor("import pptx, os; os._exit(1)")
+        assert executor("import pptx, iniconfig; pptx.VERSION, iniconfig.VERSION").output == "('1.0', '99')"
+    assert importlib.util.find_spec("pptx") is None
+    assert importlib.metadata.version("iniconfig") != "99"
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"), [("./no-such-dir", "no-such-dir"), ("x; touch y", "Invalid requirement")]
+)
+def test_a_failure_has_the_installers_words(executor, spec, words):
+    with pytest.raises(SetupError, match=f"{words}|InvalidMarker"):
+        executor.install_packages([spec])
+    assert "y" not in executor.list_files() and executor.installed_packages == []
+
+
+def test_a_failure_at_set_up_destroys_the_sandbox_and_hides_secrets(cloud):
+    backend = BriqBackend(client=cloud.client(), secret_env={"PIP_REQUIREMENT": "/secret-place"})
+    with pytest.raises(SetupError, match=r"(?s)Installing packages failed.*No such file.*\*\*\*"):
+        BriqExecutor(["not-present-anywhere"], backend=backend)
+    assert cloud.count("destroy") == 1 and not cloud.machines
+
+
+def test_an_offline_sandbox_says_why_it_cannot_install():
+    require_bubblewrap()
+    with pytest.raises(SetupError, match=r"network=True"):
+        BriqExecutor(["not-present-anywhere"], backend=LocalBackend())
+
+
+def test_an_install_has_a_deadline(make_backend):
+    with BriqExecutor(
+        backend=make_backend(env={"PIP_REQUIREMENT": "fifo"}), limits=Limits(install_timeout=1)
+    ) as executor:
+        executor("import os; os.mkfifo('fifo')")  # which pip waits on for ever
+        with pytest.raises(SetupError, match=r"did not finish in 1 s.*install_timeout"):
+            executor.install_packages(["not-present-anywhere"])
+        assert executor("1").output == "1"
+
+
+@pytest.mark.index
+@pytest.mark.filterwarnings("ignore:host_tools names")
+def test_a_cold_image_gets_all_that_it_needs(empty_python):
+    cloud = cloud_with(empty_python)
+    backend = BriqBackend(client=cloud.client(), env=installer_variables())
+    with BriqExecutor(backend=backend, host_tools=["host"], limits=Limits(install_timeout=200)) as executor:
+        agent = agent_for(executor, "import numpy", "final_answer(scale(int(host().sum())))", tools=[Scale(), Host(lambda x: pd.Series([1, 2]))])  # fmt: skip
+        assert agent.run("Use a tool, and a table for which pandas must be installed.") == 3
+        installer = "import importlib.metadata as m; m.distribution('ipykernel').read_text('INSTALLER').strip()"
+        assert executor(installer).output == "'uv'"
+    assert subprocess.run([empty_python / "python", "-c", "import ipykernel"], capture_output=True).returncode
+
+
+@pytest.mark.parametrize("setting", ["no-index = true", "index-url = file:///nowhere"])
+def test_an_images_pip_configuration_is_respected(empty_python, setting):
+    (empty_python.parent / "pip.conf").write_text(f"[global]\n{setting}\n")
+    cloud = cloud_with(empty_python)
+    with pytest.raises(SetupError, match="No matching distribution found for smolagents"):
+        BriqExecutor(client=cloud.client())
+    assert not cloud.machines
+
+
+@pytest.mark.index
+def test_the_guest_runs_on_python_3_10():
+    candidates = [
+        shutil.which("python3.10"),
+        *sorted(__import__("glob").glob(sys.base_prefix + "/../3.10*/bin/python3")),
+    ]
+    working = [
+        each for each in candidates if each and not subprocess.run([each, "-V"], capture_output=True).returncode
+    ]
+    if not working:
+        pytest.skip("there is no Python 3.10 here")
+    require_bubblewrap()
+    backend = LocalBackend(python=working[-1], network=True, env=installer_variables())
+    with BriqExecutor(backend=backend, limits=Limits(install_timeout=200)) as executor:
+        executor.send_variables({"given": {1: b"x"}})
+        assert executor("import sys; final_answer((sys.version_info[:2], given))").output == ((3, 10), {1: b"x"})
+    assert executor.lifecycle is Lifecycle.DESTROYED
+
+
+@pytest.mark.parametrize(
+    ("spec", "distribution"),
+    [
+        ("pdfminer.six", "pdfminer.six"),
+        ("web.py", "web.py"),
+        ("oslo.config", "oslo-config"),
+        ("absent.sub", "absent"),
+    ],
+)
+def test_a_dotted_name_asks_for_the_right_distribution(unisolated, spec, distribution):
+    with pytest.raises(SetupError, match=rf"No matching distribution found for {distribution}\s*$"):
+        BriqExecutor([spec], backend=unisolated(env=OFFLINE))

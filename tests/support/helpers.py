@@ -1,0 +1,67 @@
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+from smolagents import CodeAgent
+
+from smolagents_briq.testing import ScriptedModel
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 60  # for what should come at once; only a failing test waits this long
+
+
+def agent_for(executor, *actions, **options):
+    options = {"tools": [], "model": ScriptedModel(*actions), "verbosity_level": -1, **options}
+    return CodeAgent(executor=executor, **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+async def until(condition):
+    with anyio.fail_after(PATIENCE):
+        while not condition():  # noqa: ASYNC110 (threads and processes make it true)
+            await anyio.sleep(0.005)
+
+
+def start_script(source, *arguments, **options):
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}/tests:{ROOT}/docs/examples", **options.pop("env", {})}
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def run_script(source, *arguments, **options):
+    with start_script(source, *arguments, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert process.returncode == 0, stderr
+    return stdout, stderr
+
+
+def installer_variables():
+    """This machine's way to its package index, which a sandbox gets only by name."""
+    return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}
+
+
+def require_bubblewrap():
+    if not _has_bubblewrap():
+        (pytest.fail if os.environ.get("REQUIRE_BUBBLEWRAP") else pytest.skip)("bubblewrap is missing or blocked")
+
+
+@functools.cache
+def _has_bubblewrap():
+    command = "bwrap --unshare-all --ro-bind / / --proc /proc true"
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0

@@ -1,0 +1,113 @@
+"""A machine with no processes, for the stand-in: the real supervisor's bookkeeping around a toy kernel.
+
+An action is one word and a tag, such as `echo 7`. The words are the branches of `_execute`.
+"""
+
+import ast
+import base64
+import threading
+import time
+
+from smolagents_briq._backends.briq.relay import HUNG_UP, NOT_LISTENING
+from smolagents_briq._guest.supervisor.jobs import Supervisor
+from smolagents_briq._wire.messages import Reply, pack, unpack_request
+from smolagents_briq._wire.parsing import dump_json
+from smolagents_briq._wire.values.encoder import Encoder
+from smolagents_briq._wire.values.format import Allowance
+from support.fake_briq import ExecResult
+
+
+class MemoryMachine:
+    def __init__(self, env):
+        self.state = "running"
+        self.ran = []  # every action that started, in order
+        self.files = {}
+        self.spinning = threading.Event()  # while an action waits to be stopped
+        self.has_kernel = False
+        self._supervisor = None
+        self._lock = threading.Lock()
+
+    def exec(self, argv, stdin, timeout):
+        is_boot = argv == ["python3", "-"]
+        with self._lock:
+            if is_boot and self._supervisor is None and self.state == "running":
+                self._supervisor = Supervisor(self._perform)
+                threading.Thread(target=self._supervisor.work, name="memory-machine", daemon=True).start()
+            supervisor = self._supervisor
+        if supervisor is None:
+            return ExecResult("", "", NOT_LISTENING)
+        message = ast.literal_eval(stdin.rstrip()[:-1].rpartition(", ")[2]) if is_boot else stdin
+        reply = pack(supervisor.handle(unpack_request(base64.b64decode(message))))
+        if supervisor is not self._supervisor:
+            return ExecResult("", "", HUNG_UP)
+        return ExecResult('["/home", "python3"]\n' * is_boot + as_output(reply), "", 0)
+
+    def wake_warm(self):
+        """Nothing in memory notices one."""
+
+    def wake_cold(self):
+        with self._lock:
+            supervisor, self._supervisor, self.has_kernel = self._supervisor, None, False
+        if supervisor:
+            supervisor.close()
+
+    def destroy(self):
+        self.state = "destroyed"
+        self.wake_cold()
+
+    def _perform(self, job):
+        request = job.request
+        if request.op == "upload":
+            self.files[request.args["path"]] = bytes(request.body)
+        elif request.op == "download":
+            if request.args["path"] not in self.files:
+                return Reply("error", name="FileNotFoundError")
+            return Reply("ok", body=self.files[request.args["path"]])
+        elif request.op == "start":
+            self.has_kernel = True
+        elif not self.has_kernel:
+            return Reply("died", result="The kernel exited.", kernel_lost=True)
+        elif request.op == "tools":
+            return Reply("ok", body=dump_json({digest: {} for digest in request.args["definitions"]}))
+        elif request.op == "execute":
+            return self._execute(job, bytes(request.body).decode())
+        return Reply("ok")
+
+    def _execute(self, job, code):
+        self.ran.append(code)
+        word, _, tag = code.partition(" ")
+        if word == "raise":
+            return Reply("error", name="ValueError", result=tag)
+        if word == "answer":
+            return Reply("final", body=encoded(tag))
+        if word == "die":
+            self.has_kernel = False
+            return Reply("died", result="The kernel exited.", kernel_lost=True)
+        if word == "spin_then_call":
+            self._spin(job)
+            job.call_host("note", encoded([[tag], {}]))
+            time.sleep(0.05)  # as the kernel unwinds
+            return Reply("stopped")
+        if word == "call":
+            answer = job.call_host("note", encoded([[tag], {}]))
+            return Reply("ok", result=bytes(answer.body).decode()[6:-2]) if answer else Reply("stopped")
+        if word == "spin":
+            return self._spin(job)
+        return Reply("ok", result=tag, logs=tag)
+
+    def _spin(self, job):
+        deadline = time.monotonic() + job.request.timeout
+        self.spinning.set()
+        while not job.is_stopping and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self.spinning.clear()
+        return Reply("stopped" if job.is_stopping else "timeout")
+
+
+def encoded(value):
+    return Encoder(Allowance()).encode(value, "value")
+
+
+def as_output(reply):
+    """What the relay prints for a reply."""
+    return f"{len(reply)} {base64.b64encode(reply).decode()}\n"
