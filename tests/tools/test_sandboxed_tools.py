@@ -155,7 +155,7 @@ class Deep(Scale):
 
 class Relative(Scale):
     def forward(self, x):
-        from smolagents_briq import sibling
+        from . import sibling
 
         return sibling
 

@@ -72,5 +72,5 @@ def _changes(variables: dict[str, Any], known: dict[str, str], session: Session)
             f"The variables take {sum(sizes.values()):,} bytes, over the limit of {limits.transfer_bytes:,} "
             "(transfer_bytes). Send them one by one."
         )
-    timeout = limits.transfer_timeout + limits.install_timeout * bool(needs)
+    timeout = limits.transfer_timeout + (limits.install_timeout if needs else 0)
     return digests, Request("variables", {"sizes": sizes, "needs": needs}, timeout, body=b"".join(changed.values()))

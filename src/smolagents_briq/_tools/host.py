@@ -34,6 +34,8 @@ _AGENT_INPUTS: dict[str, dict[str, Any]] = {
 
 
 class HostTools:
+    """The tools that the sandbox may call in this process. Each call's arguments are checked first."""
+
     def __init__(self, session: Session) -> None:
         self.offered: dict[str, Any] = {}
         self._withdrawn: set[str] = set()
@@ -70,7 +72,7 @@ class HostTools:
         except (Exception, SystemExit) as error:
             logger.debug("Sandbox %s: host tool %s raised %s", self._session.sandbox.label, call.name, type(error))
             return self._failure(error)
-        return Request("poll", {"needs": needs}, limits.install_timeout * bool(needs), body=body)
+        return Request("poll", {"needs": needs}, limits.install_timeout if needs else 0, body=body)
 
     async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         tool, timeout = self.offered[name], self._session.limits.host_tool_timeout

@@ -26,13 +26,13 @@ from .source import NotPortable, ToolSource
 
 
 @dataclass
-class _Parcel:
+class PackedTool:
     """A tool, packed for the sandbox."""
 
     definition: dict[str, Any]
     needs: list[list[str]] = field(default_factory=list)
-    state: dict[str, str | None] = field(default_factory=dict)  # the fingerprint that its twin must have
-    set_up: dict[str, bool] = field(default_factory=dict)  # the attributes that `setup` sets: does it read them?
+    fingerprint: dict[str, str | None] = field(default_factory=dict)  # which the sandbox's copy must match
+    set_by_setup: dict[str, bool] = field(default_factory=dict)  # by attribute, whether `setup` also reads it
 
     @property
     def digest(self) -> str:
@@ -40,36 +40,37 @@ class _Parcel:
 
 
 class Toolbox:
+    """An executor's tools. A set of them takes effect whole, or is refused and changes nothing."""
+
     def __init__(self, session: Session, host_tools: Iterable[object]) -> None:
         self.on_host = HostTools(session)
         self._session = session
         self._host_names = _names_of(host_tools)
-        self._twins: dict[str, dict[str, Any]] = {}  # by digest, the fingerprint of each in the sandbox
+        self._fingerprints: dict[str, dict[str, Any]] = {}  # of the tools built in the sandbox, by digest
 
     async def send(self, tools: Mapping[str, Any]) -> None:
         tools = dict(tools)
         on_host = {name: tool for name, tool in tools.items() if name in self._host_names}
         _warn(on_host, self._host_names)
-        parcels = await in_thread(_pack_all, tools, on_host)
-        await self._deliver([parcel for parcel in parcels.values() if parcel.digest not in self._twins])
-        for name, parcel in parcels.items():
-            _compare(name, parcel, self._twins[parcel.digest])
+        packed_tools = await in_thread(_pack_all, tools, on_host)
+        await self._define([packed for packed in packed_tools.values() if packed.digest not in self._fingerprints])
+        for name, packed in packed_tools.items():
+            _compare(name, packed, self._fingerprints[packed.digest])
         replaced = tools.keys() | self.on_host.offered.keys()
         kept = {name: digest for name, digest in self._session.tools.items() if name not in replaced}
-        self._session.tools = kept | {name: parcel.digest for name, parcel in parcels.items()}
+        self._session.tools = kept | {name: packed.digest for name, packed in packed_tools.items()}
         self.on_host.offer(on_host)
 
-    async def _deliver(self, parcels: list[_Parcel]) -> None:
-        if not parcels:
+    async def _define(self, packed_tools: list[PackedTool]) -> None:
+        if not packed_tools:
             return
         session, limits = self._session, self._session.limits
-        needs = [need for parcel in parcels for need in parcel.needs]
-        args = {"definitions": {parcel.digest: parcel.definition for parcel in parcels}, "needs": needs}
-        reply = await session.request(
-            Request("tools", args, limits.transfer_timeout + limits.install_timeout * bool(needs))
-        )
+        needs = [need for packed in packed_tools for need in packed.needs]
+        args = {"definitions": {packed.digest: packed.definition for packed in packed_tools}, "needs": needs}
+        timeout = limits.transfer_timeout + (limits.install_timeout if needs else 0)
+        reply = await session.request(Request("tools", args, timeout))
         if reply.status != "ok":
-            names = ", ".join(parcel.definition["name"] for parcel in parcels if parcel.needs or not needs)
+            names = ", ".join(packed.definition["name"] for packed in packed_tools if packed.needs or not needs)
             raise _refusal(
                 names,
                 f"its packages could not be installed. List the distributions that provide "
@@ -80,12 +81,12 @@ class Toolbox:
             )
         try:
             reports = expect(parse_json(reply.body), dict)
-            for parcel in parcels:
-                report = reports.get(parcel.digest)
+            for packed in packed_tools:
+                report = reports.get(packed.digest)
                 if isinstance(report, str):
                     reason = f"building it there raised {session.detail(printable(report))}"
-                    raise _refusal(parcel.definition["name"], reason)
-                self._twins[parcel.digest] = expect(report, dict)
+                    raise _refusal(packed.definition["name"], reason)
+                self._fingerprints[packed.digest] = expect(report, dict)
         except Malformed as error:
             raise ProtocolError(f"The sandbox's report on the tools is malformed: {error}.") from None
 
@@ -115,24 +116,24 @@ def _warn(on_host: Mapping[str, Any], named: frozenset[str]) -> None:
             )
 
 
-def _pack_all(tools: Mapping[str, Any], on_host: Mapping[str, Any]) -> dict[str, _Parcel]:
-    parcels = {}
+def _pack_all(tools: Mapping[str, Any], on_host: Mapping[str, Any]) -> dict[str, PackedTool]:
+    packed_tools = {}
     for name, tool in tools.items():
         try:
             if name in on_host or not (name == "final_answer" and _is_stock_answer(tool)):  # which is built in
-                parcels[name] = _pack(name, tool, name in on_host)
+                packed_tools[name] = _pack(name, tool, name in on_host)
         except NotPortable as reason:
             raise _refusal(name, str(reason)) from None
-    return parcels
+    return packed_tools
 
 
-def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
+def _pack(name: str, tool: Any, is_on_host: bool) -> PackedTool:
     if not isinstance(tool, Tool | MultiStepAgent):
         raise Refused(f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool.")
     attributes = {each: getattr(tool, each, None) for each in DESCRIPTION} | {"inputs": inputs_of(tool)}
-    definition = {"name": name, "attributes": json.loads(json.dumps(attributes, default=_plain))}
+    definition = {"name": name, "attributes": json.loads(json.dumps(attributes, default=_json_default))}
     if is_on_host:
-        return _Parcel({**definition, "kind": "host", "helpers": []})
+        return PackedTool({**definition, "kind": "host", "helpers": []})
     if isinstance(tool, MultiStepAgent):
         raise NotPortable("it is a managed agent")
     kind = type(tool)
@@ -150,11 +151,11 @@ def _pack(name: str, tool: Any, is_on_host: bool) -> _Parcel:
     }
     needs = [need_of_module(module) for module in sorted(source.modules)]
     if is_function:
-        return _Parcel(definition, needs, fingerprint(None, source.helpers))
-    return _Parcel(definition, needs, fingerprint(tool, source.helpers), _set_by_setup(source.text))
+        return PackedTool(definition, needs, fingerprint(None, source.helpers))
+    return PackedTool(definition, needs, fingerprint(tool, source.helpers), _set_by_setup(source.text))
 
 
-def _plain(value: object) -> object:
+def _json_default(value: object) -> object:
     """For schemas that hold more than JSON, as MCP's lazy references do."""
     return dict(value) if isinstance(value, Mapping) else str(value)
 
@@ -186,11 +187,11 @@ def _set_by_setup(source: str) -> dict[str, bool]:
     return {node.attr: node.attr in read for node in attributes if isinstance(node.ctx, ast.Store)}
 
 
-def _compare(name: str, parcel: _Parcel, twin: Mapping[str, Any]) -> None:
-    state = parcel.state
-    differing = {each for each in {*state, *twin} if state.get(each) is None or state[each] != twin.get(each)}
-    # Ours may have been set up, and the twin has not. That is no difference, unless setup builds on the old value.
-    differing -= {each for each, is_read in parcel.set_up.items() if not (is_read and each in twin)}
+def _compare(name: str, packed: PackedTool, theirs: Mapping[str, Any]) -> None:
+    ours = packed.fingerprint
+    differing = {each for each in {*ours, *theirs} if ours.get(each) is None or ours[each] != theirs.get(each)}
+    # Ours may have been set up, and the copy has not. That is no difference, unless setup builds on the old value.
+    differing -= {each for each, is_read in packed.set_by_setup.items() if not (is_read and each in theirs)}
     if differing:
         raise _refusal(
             name,

@@ -1,6 +1,6 @@
 """Digests of a tool's attributes, to tell whether the one built in the sandbox is the caller's.
 
-Only the sandbox's digests travel. The caller's attributes may be keys, so even their hashes stay home.
+Only the sandbox's digests travel. The caller's attributes may be keys, so even their hashes stay on the host.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .values.encoder import Encoder
 from .values.format import Allowance, Unsendable
 
 DESCRIPTION = ("name", "description", "inputs", "output_type", "output_schema")
-_BOOKKEEPING = {"is_initialized", "_abc_impl", "_last_request_time"}  # the last in the stock search tools
+_BOOKKEEPING = {"is_initialized", "_abc_impl", "_last_request_time"}  # the stock search tools keep the last
 _STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), property, functools.cached_property)
 _MAX_DEPTH = 12
 
@@ -44,9 +44,9 @@ def _attribute_digests(tool: object) -> dict[str, str | None]:
     attributes.update(vars(tool))
     # A client may hide some state, such as its TLS context. That matters only if a caller could have set it.
     is_stock = type(tool).__module__.startswith("smolagents.")
-    outliner = _Outliner(allows_hidden_parts=is_stock or not _takes_arguments(type(tool)))
+    hasher = _Hasher(allows_hidden_parts=is_stock or not _takes_arguments(type(tool)))
     return {
-        name: outliner.digest(name, value)
+        name: hasher.digest(name, value)
         for name, value in attributes.items()
         if not (name.startswith("__") or name in DESCRIPTION or name in _BOOKKEEPING)
     }
@@ -54,9 +54,9 @@ def _attribute_digests(tool: object) -> dict[str, str | None]:
 
 def _helper_digests(helpers: Mapping[str, object]) -> dict[str, str | None]:
     """Digests of what running the same source again may not restore: defaults, and data kept on a definition."""
-    outliner = _Outliner(allows_hidden_parts=True)
+    hasher = _Hasher(allows_hidden_parts=True)
     parts = (part for name, helper in helpers.items() for part in _data_of(name, helper))
-    return {name: digest for name, value in parts if (digest := outliner.digest(name, value))}
+    return {name: digest for name, value in parts if (digest := hasher.digest(name, value))}
 
 
 def _data_of(name: str, definition: Any) -> Iterator[tuple[str, object]]:
@@ -82,7 +82,9 @@ def _takes_arguments(kind: type[Any]) -> bool:
     return constructor.__module__ != "smolagents.tools" and len(inspect.signature(constructor).parameters) > 1
 
 
-class _Outliner:
+class _Hasher:
+    """Hashes an object by its contents, so that equal objects in two processes have one digest."""
+
     def __init__(self, allows_hidden_parts: bool) -> None:
         self._allows_hidden_parts = allows_hidden_parts
 
@@ -90,16 +92,16 @@ class _Outliner:
         if name == "authorized_imports" and isinstance(value, list):
             value = set(value)  # PythonInterpreterTool lists a set, whose order differs between processes
         try:
-            return hashlib.sha256(ascii(self._outline(value, ())).encode()).hexdigest()
+            return hashlib.sha256(ascii(self._describe(value, ())).encode()).hexdigest()
         except Exception:  # _Opaque, or the object's own refusal to be read
             return None
 
-    def _outline(self, value: object, parents: tuple[int, ...]) -> object:
+    def _describe(self, value: object, parents: tuple[int, ...]) -> object:
         if id(value) in parents:
             return "cycle"
         if len(parents) > _MAX_DEPTH:
             raise _Opaque
-        inner = functools.partial(self._outline, parents=(*parents, id(value)))
+        inner = functools.partial(self._describe, parents=(*parents, id(value)))
         if isinstance(value, (str, bytes, int, float, type(None))):
             return repr(value)
         if isinstance(value, re.Pattern):
@@ -129,11 +131,11 @@ class _Outliner:
         is_pure_python = allocator is object.__new__ or type(value) is types.SimpleNamespace
         if not (is_pure_python and hasattr(value, "__dict__")):
             raise _Opaque
-        outlines = {}
+        descriptions = {}
         for name, attribute in sorted(vars(value).items()):
             try:
-                outlines[name] = inner(attribute)
+                descriptions[name] = inner(attribute)
             except Exception:
                 if not self._allows_hidden_parts:
                     raise
-        return outlines
+        return descriptions

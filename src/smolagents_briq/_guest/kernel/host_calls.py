@@ -19,6 +19,8 @@ from .answers import encode_for_host
 
 
 class HostCalls:
+    """Sends calls to the host one at a time, from any thread, and only while an action runs."""
+
     def __init__(self, supervisor: socket.socket) -> None:
         supervisor.set_inheritable(False)
         supervisor.setblocking(True)
@@ -29,8 +31,8 @@ class HostCalls:
         self._action: int | None = None
         self._calls = 0
         # Its one thread takes calls in turn, and no KeyboardInterrupt can cut it off mid-message.
-        self._courier = ThreadPoolExecutor(1)
-        self._courier.submit(threading.current_thread)  # started now, it is not taken for an action's
+        self._sender = ThreadPoolExecutor(1)
+        self._sender.submit(threading.current_thread)  # started now, it is not taken for an action's
 
     @contextmanager
     def open_for(self, action: int) -> Iterator[None]:
@@ -44,7 +46,7 @@ class HostCalls:
         if os.getpid() != self._pid:
             raise RuntimeError(f"{name} runs on the host, which a child process cannot call. Use threads.")
         arguments = encode_for_host([list(args), kwargs], f"In the call of {name}, argument", self.allowance)
-        answer = self._courier.submit(self._exchange, self._action, name, arguments).result()
+        answer = self._sender.submit(self._exchange, self._action, name, arguments).result()
         if answer.op == "stop":
             raise KeyboardInterrupt
         if "error" in answer.args:

@@ -20,6 +20,8 @@ _STOCK_FINAL_ANSWER = {"kind": "answer", "attributes": {"name": "final_answer", 
 
 
 class Tools:
+    """Builds tools from their definitions, and binds their names before each action."""
+
     def __init__(self, namespace: dict[str, Any], folder: Path, host: HostCalls, answers: Answers) -> None:
         self._namespace = namespace
         self._folder = folder

@@ -12,14 +12,15 @@ from typing import Any
 
 from ..parsing import Buffer, Malformed, expect, is_printable, parse_json
 from . import arrays, images, tables, zones
+from .attachments import Reader
 from .format import MAX_DEPTH, PREFIX, Allowance, distinct
 
 
-class Decoder:
+class Decoder(Reader):
+    """Decodes one value, and builds only the types that this package lists."""
+
     def __init__(self, allowance: Allowance) -> None:
-        self.allowance = allowance
-        self._rest = memoryview(b"")
-        self._pixels = 0
+        super().__init__(allowance)
         self._depth = 0
 
     def decode(self, data: Buffer) -> Any:
@@ -30,11 +31,11 @@ class Decoder:
         if view[: len(PREFIX)] != PREFIX:
             raise Malformed("the value is not safe JSON")
         end = _first_newline(view)
-        document, self._rest = view[len(PREFIX) : end], view[end + 1 :]
+        document, self._unread = view[len(PREFIX) : end], view[end + 1 :]
         limit = self.allowance.chars or len(document)
         if len(document) > limit and len(str(document[: 4 * limit + 4], "utf-8", "replace")) > limit:
             raise Malformed("the value is over its limit of characters")
-        if len(self._rest) > self.allowance.size:
+        if len(self._unread) > self.allowance.size:
             raise Malformed("the attachments are over their size limit")
         try:
             value = self.value(parse_json(document, self.allowance.trusted))
@@ -42,7 +43,7 @@ class Decoder:
             raise
         except Exception as error:  # each constructor has its own way to reject its arguments
             raise Malformed(f"invalid value: {error!r:.200}") from None
-        if self._rest:
+        if self._unread:
             raise Malformed("bytes follow the value")
         return value
 
@@ -58,27 +59,6 @@ class Decoder:
         value = self.items(node) if kind is list else self._object(node)
         self._depth -= 1
         return value
-
-    def items(self, nodes: object) -> list[Any]:
-        return [self.value(node) for node in expect(nodes, list)]
-
-    def take(self, size: object) -> memoryview:
-        count = expect(size, int)
-        if not 0 <= count <= len(self._rest):
-            raise Malformed("an attachment is missing")
-        taken, self._rest = self._rest[:count], self._rest[count:]
-        return taken
-
-    def take_json(self, size: object) -> Any:
-        return parse_json(self.take(size), self.allowance.trusted)
-
-    def take_items(self, size: object) -> list[Any]:
-        return self.items(self.take_json(size))
-
-    def reserve_pixels(self, count: int) -> None:
-        self._pixels += count
-        if self._pixels > self.allowance.pixels:
-            raise Malformed("the images are over their limit of pixels")
 
     def _object(self, node: dict[str, Any]) -> Any:
         if "__type__" not in node:

@@ -9,29 +9,26 @@ import enum
 import sys
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MappingView
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, MappingView
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
 
-from ..parsing import MAX_DIGITS, Buffer, dump_json_in_pieces, is_printable
+from ..parsing import MAX_DIGITS, dump_json_in_pieces, is_printable
 from . import arrays, images, tables, zones
+from .attachments import Writer
 from .format import MAX_DEPTH, PREFIX, Allowance, TooLarge, Unsendable, is_instance
 
 _INT_BOUND = 10**MAX_DIGITS
 
 
-class Encoder:
+class Encoder(Writer):
+    """Encodes one value. Each needs a new encoder, because the limits apply to all that it has written."""
+
     def __init__(self, allowance: Allowance) -> None:
-        self.allowance = allowance
-        self.modules: set[str] = set()  # what the other end needs to decode it
-        self._attachments: list[Buffer] = []
-        self._size = 0
-        self._pixels = 0
-        self._path: list[object] = []
-        self._open: set[int] = set()
+        super().__init__(allowance)
+        self._ancestors: set[int] = set()  # the ids of the containers that are being encoded
 
     def encode(self, value: object, name: str) -> bytes:
         """Raise `Unsendable` with the place of the fault, counted from `name`."""
@@ -62,62 +59,14 @@ class Encoder:
             if abs(value) >= _INT_BOUND:
                 raise Unsendable(f"has more than {MAX_DIGITS} digits. Use hex() of it.")
             return value
-        if id(value) in self._open:
+        if id(value) in self._ancestors:
             raise Unsendable("contains itself. Break the cycle.")
-        if len(self._open) >= MAX_DEPTH:
+        if len(self._ancestors) >= MAX_DEPTH:
             raise Unsendable(f"is nested more than {MAX_DEPTH} deep. Flatten it.")
-        self._open.add(id(value))
+        self._ancestors.add(id(value))
         node = self._compound(value)
-        self._open.remove(id(value))
+        self._ancestors.remove(id(value))
         return node
-
-    def child(self, step: object, value: object) -> Any:
-        self._path.append(step)
-        node = self.node(value)
-        self._path.pop()
-        return node
-
-    def items(self, values: Any) -> list[Any]:
-        return [self.child(index, value) for index, value in enumerate(values)]
-
-    def attach(self, data: Buffer) -> int:
-        self.reserve(len(data))
-        self._attachments.append(data)
-        return len(data)
-
-    def attach_json(self, build: Callable[[], Any]) -> int:
-        """Attach a part of the document, which then counts in bytes and not in characters."""
-        position = len(self._attachments)
-        document = dump_json_in_pieces(build())
-        self.reserve(len(document))
-        self._attachments.insert(position, document)  # it is read before the attachments that it mentions
-        return len(document)
-
-    def attach_items(self, values: list[Any]) -> int:
-        return self.attach_json(lambda: self.items(values))
-
-    @contextmanager
-    def inside(self, step: object) -> Iterator[None]:
-        self._path.append(step)
-        yield
-        self._path.pop()  # not after an error, whose place it gives
-
-    def reserve(self, size: int) -> None:
-        self._size += size
-        if self._size > self.allowance.size:
-            limit = "transfer_bytes" if self.allowance.trusted else "value_bytes"
-            raise TooLarge(
-                f"takes at least {self._size:,} bytes, over the limit of {self.allowance.size:,} ({limit}). "
-                "Use less of it, or a file."
-            )
-
-    def reserve_pixels(self, count: int) -> None:
-        self._pixels += count
-        if self._pixels > self.allowance.pixels:
-            raise TooLarge(
-                f"makes {self._pixels:,} pixels, over the limit of {self.allowance.pixels:,} "
-                "(image_pixels). Use a smaller image."
-            )
 
     def _compound(self, value: Any) -> Any:
         kind = type(value)
@@ -170,11 +119,11 @@ _SCALAR_FIELDS: dict[type, Callable[[Any], dict[str, Any]]] = {
     dt.timedelta: _timedelta_fields,
 }
 
-_RICH_ENCODERS: list[tuple[str, str, Callable[[Encoder, Any], Any]]] = [
+_RICH_ENCODERS: list[tuple[str, str, Callable[[Writer, Any], Any]]] = [
     ("numpy", "ndarray", arrays.encode),
     ("PIL.Image", "Image", images.encode),
     ("matplotlib.figure", "Figure", images.encode_figure),
-    ("matplotlib.axes", "Axes", lambda encoder, axes: images.encode_figure(encoder, axes.figure)),
+    ("matplotlib.axes", "Axes", lambda writer, axes: images.encode_figure(writer, axes.figure)),
     ("pandas", "DataFrame", tables.encode_frame),
     ("pandas", "Series", tables.encode_series),
 ]

@@ -1,0 +1,109 @@
+"""What the codec of each kind of value works with: nested values, attached bytes, and the limits on both."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..parsing import Buffer, Malformed, dump_json_in_pieces, expect, parse_json
+from .format import Allowance, TooLarge
+
+
+class Writer(abc.ABC):
+    """Collects a value's attachments, counts them against the allowance, and knows its place in the value."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self.modules: set[str] = set()  # what the other end needs to decode the value
+        self._attachments: list[Buffer] = []
+        self._size = 0
+        self._pixels = 0
+        self._path: list[object] = []
+
+    @abc.abstractmethod
+    def node(self, value: Any) -> Any:
+        """The JSON node for any value."""
+
+    def child(self, step: object, value: object) -> Any:
+        self._path.append(step)
+        node = self.node(value)
+        self._path.pop()
+        return node
+
+    def items(self, values: Any) -> list[Any]:
+        return [self.child(index, value) for index, value in enumerate(values)]
+
+    def attach(self, data: Buffer) -> int:
+        self.reserve(len(data))
+        self._attachments.append(data)
+        return len(data)
+
+    def attach_json(self, build: Callable[[], Any]) -> int:
+        """Attach a part of the document, which then counts in bytes and not in characters."""
+        position = len(self._attachments)
+        document = dump_json_in_pieces(build())
+        self.reserve(len(document))
+        self._attachments.insert(position, document)  # it is read before the attachments that it mentions
+        return len(document)
+
+    def attach_items(self, values: list[Any]) -> int:
+        return self.attach_json(lambda: self.items(values))
+
+    @contextmanager
+    def inside(self, step: object) -> Iterator[None]:
+        self._path.append(step)
+        yield
+        self._path.pop()  # not after an error, whose place it gives
+
+    def reserve(self, size: int) -> None:
+        self._size += size
+        if self._size > self.allowance.size:
+            limit = "transfer_bytes" if self.allowance.trusted else "value_bytes"
+            raise TooLarge(
+                f"takes at least {self._size:,} bytes, over the limit of {self.allowance.size:,} ({limit}). "
+                "Use less of it, or a file."
+            )
+
+    def reserve_pixels(self, count: int) -> None:
+        self._pixels += count
+        if self._pixels > self.allowance.pixels:
+            raise TooLarge(
+                f"makes {self._pixels:,} pixels, over the limit of {self.allowance.pixels:,} "
+                "(image_pixels). Use a smaller image."
+            )
+
+
+class Reader(abc.ABC):
+    """Hands out a value's attachments in order, each once, and counts pixels against the allowance."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self._unread = memoryview(b"")
+        self._pixels = 0
+
+    @abc.abstractmethod
+    def value(self, node: Any) -> Any:
+        """The value for any JSON node."""
+
+    def items(self, nodes: object) -> list[Any]:
+        return [self.value(node) for node in expect(nodes, list)]
+
+    def take(self, size: object) -> memoryview:
+        count = expect(size, int)
+        if not 0 <= count <= len(self._unread):
+            raise Malformed("an attachment is missing")
+        taken, self._unread = self._unread[:count], self._unread[count:]
+        return taken
+
+    def take_json(self, size: object) -> Any:
+        return parse_json(self.take(size), self.allowance.trusted)
+
+    def take_items(self, size: object) -> list[Any]:
+        return self.items(self.take_json(size))
+
+    def reserve_pixels(self, count: int) -> None:
+        self._pixels += count
+        if self._pixels > self.allowance.pixels:
+            raise Malformed("the images are over their limit of pixels")
