@@ -1,4 +1,4 @@
-"""From what people write in `additional_imports`, or import in a tool, to what an installer understands.
+"""Translates the entries of `additional_imports`, and the imports of a tool, into requirements for an installer.
 
 A need is `[module, requirement]`: the sandbox installs the requirement unless it has either.
 """
@@ -66,16 +66,16 @@ def check_specs(specs: Iterable[str] | None) -> list[str]:
 
 
 def needs_of(specs: list[str]) -> list[list[str]]:
-    """Blocks, as it may read the host's metadata."""
+    """The need for each entry. This blocks, because it may read the metadata of the host's packages."""
     return [need_of_module(match[1]) if (match := _IMPORT_NAME.fullmatch(spec)) else ["", spec] for spec in specs]
 
 
 def need_of_module(module: str) -> list[str]:
     top = module.partition(".")[0]
-    if top in NAMESPACES:  # having one part of it says nothing of another
+    if top in NAMESPACES:  # Many distributions share a namespace, so the module's presence proves nothing.
         name = "-".join(module.split(".")[: 3 if module.startswith(("azure.", "google.cloud.")) else 2])
         return ["", _DISTRIBUTIONS.get(name, name)]
-    if module.endswith(".py"):  # a distribution, such as web.py
+    if module.endswith(".py"):  # This is the name of a distribution, such as web.py.
         return ["", module]
     return [top, _DISTRIBUTIONS.get(top) or _distribution_on_host(top) or top]
 

@@ -1,7 +1,4 @@
-"""The kernel's Python: a private virtual environment that also sees the base interpreter's packages.
-
-Whatever is installed, by us or by the code, lands in it, and the base is never changed.
-"""
+"""The kernel's Python environment."""
 
 from __future__ import annotations
 
@@ -19,6 +16,11 @@ _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 
 
 class Environment:
+    """A private virtual environment that also sees the base interpreter's packages.
+
+    Whatever is installed, by us or by the code, lands in it, and the base is never changed.
+    """
+
     def __init__(self, home: Path) -> None:
         self.home = home
         self._root = home / "python"
@@ -44,16 +46,16 @@ class Environment:
     def versions(self) -> dict[str, str]:
         from importlib.metadata import distributions
 
-        found = reversed(list(distributions(path=self._path())))
-        return {str(each.name).lower(): each.version for each in found if each.name}
+        shadowed_first = reversed(list(distributions(path=self._path())))
+        return {str(each.name).lower(): each.version for each in shadowed_first if each.name}
 
     def satisfies(self, requirement: str) -> bool:
-        """Whether it is known to be met. When in doubt, the installer decides."""
+        """Whether the requirement is known to be met. A URL, a path or an extra is left for pip to judge."""
         from importlib.metadata import distributions
 
         try:
-            parsed = _parse(requirement)
-        except (ImportError, ValueError):  # no parser yet, or a path
+            parsed = _parse_requirement(requirement)
+        except (ImportError, ValueError):  # Neither packaging nor pip is installed yet, or this is a path.
             return False
         if parsed.url or parsed.extras:
             return False
@@ -62,7 +64,7 @@ class Environment:
         return False
 
     def lend_to_supervisor(self) -> None:
-        """Let us import the jupyter_client that set-up installed. What the code installs later stays out."""
+        """Let the supervisor import the jupyter_client that set-up installed, before any code has run."""
         if "jupyter_client" not in sys.modules and any(self.site.glob("*.dist-info")):
             sys.path.insert(0, str(self.site))
 
@@ -74,10 +76,12 @@ class Environment:
 
     def _create(self) -> None:
         venv.EnvBuilder(symlinks=True).create(self._root)
-        bases = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+        bases = site.getsitepackages()
+        if site.ENABLE_USER_SITE:
+            bases.insert(0, site.getusersitepackages())
         lines = [f"import site; site.addsitedir({base!a})\n" for base in bases]
         (self._find_site() / "base.pth").write_text("".join(lines))
-        # Here the code's child processes find it too.
+        # The Matplotlib backend goes in site-packages so that the code's child processes can import it too.
         shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
         if Path(sys.prefix, "pip.conf").exists():
             shutil.copy(Path(sys.prefix, "pip.conf"), self._root)
@@ -86,7 +90,7 @@ class Environment:
         pip.chmod(0o755)
 
 
-def _parse(requirement: str) -> Any:
+def _parse_requirement(requirement: str) -> Any:
     try:
         module = importlib.import_module("packaging.requirements")
     except ImportError:

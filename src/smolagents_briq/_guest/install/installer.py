@@ -15,7 +15,7 @@ from ..._wire.messages import DETAIL_CHARS, clip
 from .. import processes
 from .environment import Environment
 
-# pip's settings as uv's variables, which keep an index's password out of argv. Any other means pip.
+# uv gets pip's settings as variables, which keeps an index's password out of argv.
 _UV_VARIABLES = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -24,7 +24,8 @@ _UV_VARIABLES = {
     "trusted-host": "UV_INSECURE_HOST",
     "cert": "SSL_CERT_FILE",
 }
-_HARMLESS_SETTINGS = {
+# These do not affect what is installed. With any setting that is in neither group, we use pip.
+_IGNORED_SETTINGS = {
     *("timeout", "default-timeout", "retries", "cache-dir", "no-cache-dir", "progress-bar", "no-input"),
     *("disable-pip-version-check", "root-user-action", "break-system-packages", "user", "config-file"),
 }
@@ -32,14 +33,16 @@ _FIXED_VARIABLES = {"PIP_USER": "0", "PYTHONSAFEPATH": "1"}  # the code's own fi
 
 
 class InstallFailed(Exception):
-    """The installer said no, in these words."""
+    """The installer exited with an error. The message is its output."""
 
 
 class InstallCutShort(Exception):
-    """The deadline passed, or the host called it off."""
+    """The deadline passed, or the host cancelled the install."""
 
 
 class Installer:
+    """Installs into one environment. All of its commands share one deadline, and are killed when it passes."""
+
     def __init__(self, environment: Environment, work: Path, timeout: float, is_stopping: Callable[[], bool]):
         self._environment = environment
         self._work = work
@@ -93,24 +96,19 @@ class Installer:
                 stdout=output,
                 stderr=output,
                 cwd=self._work,
-                env={
-                    **self._environment.variables,
-                    **_FIXED_VARIABLES,
-                    "TMPDIR": str(home),
-                    **(variables or {}),
-                },
+                env=self._environment.variables | _FIXED_VARIABLES | {"TMPDIR": str(home)} | (variables or {}),
             )
             finished = self._wait(process)
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))
-            words = output.read().decode(errors="replace").strip()
+            text = output.read().decode(errors="replace").strip()
         if not finished:
             raise InstallCutShort(
                 f"The installer did not finish in {self._timeout:g} s. Raise Limits.install_timeout, or use an "
-                f"image that has the packages.\n{clip(words, DETAIL_CHARS // 2)}"
+                f"image that has the packages.\n{clip(text, DETAIL_CHARS // 2)}"
             )
         if process.returncode:
-            raise InstallFailed(clip(words, DETAIL_CHARS) or processes.describe_exit(process.returncode))
-        return words
+            raise InstallFailed(clip(text, DETAIL_CHARS) or processes.describe_exit(process.returncode))
+        return text
 
     def _wait(self, process: subprocess.Popen[bytes]) -> bool:
         while process.poll() is None:
@@ -131,7 +129,8 @@ def _uv_variables(listing: str) -> dict[str, str] | None:
         key, _, literal = line.partition("=")
         setting, value = key.partition(".")[2], ast.literal_eval(literal)
         if setting in _UV_VARIABLES:
-            variables[_UV_VARIABLES[setting]] = ("," if setting == "find-links" else " ").join(value.split())
-        elif setting not in _HARMLESS_SETTINGS:
+            separator = "," if setting == "find-links" else " "
+            variables[_UV_VARIABLES[setting]] = separator.join(value.split())
+        elif setting not in _IGNORED_SETTINGS:
             return None
     return variables
