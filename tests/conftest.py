@@ -32,7 +32,7 @@ def anyio_backend(request):
 def quick_retries(monkeypatch):
     """The same number of retries, without the seconds between them."""
     monkeypatch.setattr(sdk, "_FIRST_DELAY", 0.00001)
-    monkeypatch.setattr(briq.BriqSandbox, "pace", 0.001)
+    monkeypatch.setattr(briq.BriqSandbox, "poll_interval", 0.001)
 
 
 @pytest.fixture

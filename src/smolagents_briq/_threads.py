@@ -21,6 +21,8 @@ import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
+from ._concurrency.timer import Timer
+
 T = TypeVar("T")
 
 _INLINE_BYTES = 2**16
@@ -68,6 +70,14 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     await anyio.lowlevel.checkpoint_if_cancelled()
     future = start_thread(function, *args)
     await wait(future)
+    return future.result()
+
+
+async def in_thread_within(timer: Timer, function: Callable[[], T]) -> T:
+    """The same as `in_thread`, but the call is also abandoned, with `TimeoutError`, when the timer runs out."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    future = start_thread(function)
+    await timer.run(lambda: wait(future))
     return future.result()
 
 

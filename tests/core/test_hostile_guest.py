@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import json
 import pickle
+import time
 import tracemalloc
 import zlib
 
@@ -19,7 +20,6 @@ from smolagents_briq import (
     Lifecycle,
     Limits,
     ProtocolError,
-    SetupError,
 )
 from smolagents_briq._core import channel
 from smolagents_briq._wire.parsing import Malformed
@@ -119,6 +119,8 @@ REPLIES = {
     "a wrong id": forge(id=1),
     "a wrong boot": forge(boot="another"),
     "an unknown status": forge(status="eval"),
+    "an unknown message": forge(type="Request"),
+    "an unknown failure": forge(status="error", failure="x"),
     "an unknown field": forge(traceback="x"),
     "a wrong type": forge(logs=["x"]),
     "surrogate logs": forge(logs="\ud83d"),
@@ -126,10 +128,10 @@ REPLIES = {
     "a long header": forge(logs="x" * 10**6),
     "a long name": forge(status="error", name="x" * 999),
     "an uncalled-for stop": forge(status="stopped"),
-    "a tool that was not offered": forge(encoded([[], {}]), status="calling", call=1, name="eval"),
-    "a call out of order": forge(encoded([[], {}]), status="calling", call=7, name="host"),
-    "malformed arguments": forge(encoded([[], {1: 2}]), status="calling", call=1, name="host"),
-    "a million lists as arguments": forge(value("[[" + "[]," * 10**6 + "1],{}]")[:2_900_000], status="calling", call=1, name="host"),
+    "a tool that was not offered": forge(encoded([[], {}]), type="ToolCall", number=1, name="eval"),
+    "a call out of order": forge(encoded([[], {}]), type="ToolCall", number=7, name="host"),
+    "malformed arguments": forge(encoded([[], {1: 2}]), type="ToolCall", number=1, name="host"),
+    "a million lists as arguments": forge(value("[[" + "[]," * 10**6 + "1],{}]")[:2_900_000], type="ToolCall", number=1, name="host"),
     "nothing": printing(""),
     "no header": printing(as_output(b"x")),
     "a header that is a list": printing(as_output(b"[]\n")),
@@ -190,10 +192,28 @@ async def test_a_guest_that_never_finishes_is_neither_awaited_nor_hammered(monke
     cloud = Cloud(MemoryMachine)
     async with AsyncBriqExecutor(client=cloud.client(), execution_timeout=0.5) as executor:
         monkeypatch.setattr(channel, "_OVERRUN", 1)
-        cloud.inject("exec", forge(status="running"), times=999)
+        cloud.inject("exec", forge(type="Running"), times=999)
         with pytest.raises(ProtocolError, match="deadline"), anyio.fail_after(PATIENCE):
             await executor.execute("echo 1")
     assert cloud.count("exec") <= 5  # the boot, the action, two polls a second apart, and one once it is overdue
+
+
+async def test_a_guest_cannot_gain_time_by_calling_host_tools(memory_cloud, monkeypatch):
+    def slow_call(number):
+        forged = forge(encoded([[number], {}]), type="ToolCall", number=number, name="host")
+        return lambda call, apply: time.sleep(0.1) or forged(call, apply)
+
+    calls = []
+    async with AsyncBriqExecutor(
+        client=memory_cloud.client(), host_tools=["host"], execution_timeout=0.1
+    ) as executor:
+        await executor.send_tools({"host": Host(calls.append)})
+        monkeypatch.setattr(channel, "_OVERRUN", 0.1)
+        for number in range(1, 20):
+            memory_cloud.inject("exec", slow_call(number))
+        with pytest.raises(ProtocolError, match="deadline"):
+            await executor.execute("echo 1")
+    assert len(calls) <= 3
 
 
 async def test_a_guest_cannot_call_past_the_cap(memory_cloud):
@@ -202,7 +222,7 @@ async def test_a_guest_cannot_call_past_the_cap(memory_cloud):
     async with AsyncBriqExecutor(client=memory_cloud.client(), host_tools=["host"], limits=limits) as executor:
         await executor.send_tools({"host": Host(calls.append)})
         for n in range(1, 9):
-            memory_cloud.inject("exec", forge(encoded([[n], {}]), status="calling", call=n, name="host"))
+            memory_cloud.inject("exec", forge(encoded([[n], {}]), type="ToolCall", number=n, name="host"))
         with pytest.raises(ProtocolError):
             await executor.execute("echo 1")
     assert calls == [1, 2, 3]
@@ -215,7 +235,7 @@ async def test_a_guest_cannot_call_past_the_cap(memory_cloud):
         (lambda executor: executor.list_files(), forge(b"{}")),
         (lambda executor: executor.download("f"), forge(bytes(101))),
         (lambda executor: executor.download("f"), forge(status="final")),
-        (lambda executor: executor.download("f"), forge(status="calling", call=1, name="host")),
+        (lambda executor: executor.download("f"), forge(type="ToolCall", number=1, name="host")),
         (lambda executor: executor.send_tools({"host": Host(str)}), forge(b"{}")),
     ],
 )
@@ -225,25 +245,6 @@ async def test_other_calls_distrust_their_replies_too(memory_cloud, call, fault)
         memory_cloud.inject("exec", fault)
         with pytest.raises(ProtocolError):
             await call(executor)
-
-
-@pytest.mark.parametrize(
-    ("reply", "words"),
-    [
-        ("(2**60).to_bytes(8, 'big')", "over the limit"),
-        ("b'\\0\\0'", "hung up"),
-        ("bytes(7) + b'\\1x'", "malformed"),
-    ],
-)
-def test_a_local_supervisor_is_distrusted_too(unisolated, tmp_path, reply, words):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, socket\ndoor = socket.socket(fileno=0)\n"
-        "connection = socket.socket(fileno=socket.recv_fds(door, 1, 1)[1][0])\ndoor.send(b'!')\n"
-        f"connection.recv(8, socket.MSG_WAITALL); connection.recv(9999); connection.send({reply}); connection.close()\n"
-        "import time; time.sleep(60)"  # and it ignores the closing door
-    )
-    with pytest.raises(SetupError, match=words):
-        BriqExecutor(backend=unisolated(env={"PYTHONPATH": str(tmp_path)}), limits=Limits(cleanup_timeout=1))
 
 
 WORDS = [
@@ -304,18 +305,17 @@ def test_a_generated_value_is_malformed_or_printable(data):
     assert str(decoded).encode() is not None  # as CodeAgent is about to
 
 
-STATUSES = ["running", "calling", "ok", "final", "error", "timeout", "stopped", "skipped", "died", "foreign"]
-FIELDS = ["id", "boot", "name", "result", "logs", "text", "cursor", "call", "kernel_lost"]
+STATUSES = ["ok", "final", "error", "timeout", "stopped", "skipped", "died", "foreign"]
+KINDS = [{"type": "Running"}, {"type": "ToolCall"}, *({"status": status} for status in STATUSES)]
+FIELDS = ["id", "boot", "name", "failure", "result", "logs", "text", "cursor", "number", "kernel_lost"]
 
 
 @settings(max_examples=100)
-@given(
-    st.sampled_from(STATUSES), st.dictionaries(st.sampled_from(FIELDS), nodes | st.booleans(), max_size=2), nodes
-)
-def test_a_generated_reply_gives_a_result_or_one_of_our_errors(status, fields, node):
+@given(st.sampled_from(KINDS), st.dictionaries(st.sampled_from(FIELDS), nodes | st.booleans(), max_size=2), nodes)
+def test_a_generated_reply_gives_a_result_or_one_of_our_errors(kind, fields, node):
     cloud = Cloud(MemoryMachine)
     with BriqExecutor(client=cloud.client(), rich_values=True) as executor:
-        cloud.inject("exec", forge(value(json.dumps(node)), status=status, **fields))
+        cloud.inject("exec", forge(value(json.dumps(node)), **kind, **fields))
         try:
             assert isinstance(executor("echo 1").logs, str)
         except ExecutorError as error:

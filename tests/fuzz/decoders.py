@@ -19,7 +19,7 @@ import smolagents  # noqa: F401 (before the instrumenting, which is only for our
 from PIL import Image
 
 with atheris.instrument_imports(include=["smolagents_briq._wire"]):
-    from smolagents_briq._wire.messages import Reply, pack, unpack_reply
+    from smolagents_briq._wire.messages import Reply, pack, unpack_report
     from smolagents_briq._wire.parsing import Malformed
     from smolagents_briq._wire.values.decoder import Decoder
     from smolagents_briq._wire.values.encoder import Encoder
@@ -39,11 +39,11 @@ SEEDS = [
 
 def decode(data):
     try:
-        reply = unpack_reply(data, 4096) if data[:1] == b"{" else Reply("final", body=data)
+        reply = unpack_report(data, 4096) if data[:1] == b"{" else Reply("final", body=data)
         decoded = Decoder(ALLOWANCE).decode(reply.body)
     except Malformed:
         return
-    f"{reply.logs}{reply.result}{decoded}".encode()
+    f"{''.join(each for each in vars(reply).values() if isinstance(each, str))}{decoded}".encode()
 
 
 if __name__ == "__main__":
@@ -51,6 +51,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(SEEDS):
             Path(corpus, str(number)).write_bytes(Encoder(ALLOWANCE).encode(seed, "seed"))
-        Path(corpus, "reply").write_bytes(pack(Reply("final", "boot", 1, result="r", body=b"safe:1")))
+        Path(corpus, "reply").write_bytes(pack(Reply("final", boot="boot", id=1, result="r", body=b"safe:1")))
         atheris.Setup([*sys.argv, "-timeout=10", "-malloc_limit_mb=200", corpus], decode)
         atheris.Fuzz()

@@ -12,7 +12,7 @@ def forge(body=b"", **changes):
 
     def fault(call, apply):
         true = json.loads(base64.b64decode(apply().stdout.split()[1]).partition(b"\n")[0])
-        header = {"boot": true["boot"], "id": true["id"], "status": "ok", **changes}
+        header = {"boot": true["boot"], "id": true["id"], "type": "Reply", **changes}
         return ExecResult(as_output(json.dumps(header).encode() + b"\n" + body), "", 0)
 
     return fault

@@ -10,7 +10,7 @@ import time
 
 from smolagents_briq._backends.briq.relay import HUNG_UP, NOT_LISTENING
 from smolagents_briq._guest.supervisor.jobs import Supervisor
-from smolagents_briq._wire.messages import Reply, pack, unpack_request
+from smolagents_briq._wire.messages import Reply, ToolCall, pack, unpack_command
 from smolagents_briq._wire.parsing import dump_json
 from smolagents_briq._wire.values.encoder import Encoder
 from smolagents_briq._wire.values.format import Allowance
@@ -37,7 +37,7 @@ class MemoryMachine:
         if supervisor is None:
             return ExecResult("", "", NOT_LISTENING)
         message = ast.literal_eval(stdin.rstrip()[:-1].rpartition(", ")[2]) if is_boot else stdin
-        reply = pack(supervisor.handle(unpack_request(base64.b64decode(message))))
+        reply = pack(supervisor.handle(unpack_command(base64.b64decode(message))))
         if supervisor is not self._supervisor:
             return ExecResult("", "", HUNG_UP)
         return ExecResult('["/home", "python3"]\n' * is_boot + as_output(reply), "", 0)
@@ -61,7 +61,7 @@ class MemoryMachine:
             self.files[request.args["path"]] = bytes(request.body)
         elif request.op == "download":
             if request.args["path"] not in self.files:
-                return Reply("error", name="FileNotFoundError")
+                return Reply("error", failure="missing_file")
             return Reply("ok", body=self.files[request.args["path"]])
         elif request.op == "start":
             self.has_kernel = True
@@ -85,11 +85,11 @@ class MemoryMachine:
             return Reply("died", result="The kernel exited.", kernel_lost=True)
         if word == "spin_then_call":
             self._spin(job)
-            job.call_host("note", encoded([[tag], {}]))
+            job.call_host(ToolCall("note", body=encoded([[tag], {}])))
             time.sleep(0.05)  # as the kernel unwinds
             return Reply("stopped")
         if word == "call":
-            answer = job.call_host("note", encoded([[tag], {}]))
+            answer = job.call_host(ToolCall("note", body=encoded([[tag], {}])))
             return Reply("ok", result=bytes(answer.body).decode()[6:-2]) if answer else Reply("stopped")
         if word == "spin":
             return self._spin(job)

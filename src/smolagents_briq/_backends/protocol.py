@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from .._concurrency.timer import Timer
+
 PACKAGE = Path(__file__).parent.parent
 GUEST_FOLDERS = ("_guest", "_wire")
 KERNEL_REQUIREMENTS = ("ipykernel>=6,<8", "jupyter-client>=8,<9")
@@ -26,7 +28,7 @@ class Sandbox(Protocol):
 
     handle: Any  # what users see as `executor.sandbox`
     may_exist: bool
-    pace: float  # the least time between requests that only ask for news
+    poll_interval: float  # the least time between requests that only ask for news
     requirements: tuple[str, ...]  # what set-up must find or install
     install_hint: str  # added to an installer's failure
 
@@ -40,9 +42,10 @@ class Sandbox(Protocol):
     def destroy(self, timeout: float) -> None:
         """Blocks, after `create` has ended. It can be repeated."""
 
-    async def exchange(self, message: bytes, timeout: float, max_bytes: int, boot: bool) -> bytearray:
+    async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.
 
+        The wait for the guest's answer, and no other, is the last thing that runs under `timer`.
         Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError`, `Refused` if there is no room
         for the message, or with `boot`, `SetupError`.
         """

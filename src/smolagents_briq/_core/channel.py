@@ -8,11 +8,27 @@ from typing import Protocol
 import anyio
 
 from .._backends.protocol import ReplyLost, Sandbox, SupervisorGone
+from .._concurrency.timer import Timer
 from .._errors import ProtocolError, Refused, TransportError
 from .._limits import Limits
 from .._threads import in_thread_if_large
-from .._wire.messages import DETAIL_CHARS, STOP_GRACE, STREAM_BYTES, Reply, Request, pack, unpack_reply
+from .._wire.messages import (
+    STOP_GRACE,
+    STREAM_BYTES,
+    Command,
+    Poll,
+    Reply,
+    Report,
+    Request,
+    Running,
+    Stop,
+    ToolCall,
+    ToolResult,
+    pack,
+    unpack_report,
+)
 from .._wire.parsing import Malformed
+from .._wire.text import DETAIL_CHARS
 
 _LONGEST_WAIT = 50.0  # with the slack, within briq's 60 s for a short exec
 _SLACK = 8.0  # for a reply's journey, and a cold wake
@@ -20,6 +36,7 @@ _OVERRUN = STOP_GRACE + 4.0  # past a job's timeout, for the supervisor to stop 
 _ATTEMPTS = 6
 _PATIENCE = 20.0  # after the first lost reply
 _ESCAPE_BYTES = 6  # the most that one character takes in JSON
+_MAX_NAME_CHARS = 200
 _LOST_IN_SLEEP = "The kernel was lost when the sandbox slept or restarted."
 
 
@@ -30,11 +47,15 @@ class Follower(Protocol):
 
     async def on_text(self, text: str) -> None: ...
 
-    async def on_call(self, call: Reply) -> Request:
-        """A `poll` that carries the host tool's result."""
+    async def on_call(self, call: ToolCall) -> ToolResult: ...
 
 
 class Channel:
+    """Runs one job at a time in a sandbox. It numbers the jobs, and checks all that comes back.
+
+    It keeps a deadline of its own for each job, since a hostile guest may ignore the one that it was given.
+    """
+
     def __init__(self, sandbox: Sandbox, limits: Limits, recover: bool) -> None:
         self._sandbox = sandbox
         self._limits = limits
@@ -47,57 +68,57 @@ class Channel:
         """Open a new job, and follow it to its end."""
         self._id += 1
         self._max_body = max_body
-        return await self._follow(request, follower, self._recover)
+        return await self._follow(request, request.timeout, follower, self._recover)
 
     async def stop(self) -> Reply:
         """Stop the latest job, or bar it if it has not arrived. Repeating this is always safe."""
-        return await self._follow(Request("stop"), None, ask_again=True)
+        return await self._follow(Stop(), 0, None, ask_again=True)
 
-    async def _follow(self, request: Request, follower: Follower | None, ask_again: bool) -> Reply:
-        pace = self._sandbox.pace if follower and follower.wants_text else 0.0
-        left = request.timeout + _OVERRUN
+    async def _follow(self, command: Command, timeout: float, follower: Follower | None, ask_again: bool) -> Reply:
+        poll_interval = self._sandbox.poll_interval
+        text_interval = poll_interval if follower and follower.wants_text else 0.0
+        left = timeout + _OVERRUN
         cursor = calls = 0
         while True:
-            is_overdue = left <= 0  # before asking, since any reply may be old news when we come to read it
-            wait = min(
-                max(left, 0), self._limits.boot_timeout if request.op == "start" else _LONGEST_WAIT, _LONGEST_WAIT
+            is_overdue = left <= 0  # decided before asking, so that only a fresh report can be held against it
+            wait = min(max(left, 0), _LONGEST_WAIT)
+            if _is_start(command):
+                wait = min(wait, self._limits.boot_timeout)
+            command = replace(
+                command, boot=self._boot, id=self._id, cursor=cursor, wait=wait, text_interval=text_interval
             )
-            request = replace(request, boot=self._boot, id=self._id, wait=wait, pace=pace, cursor=cursor)
-            sent = anyio.current_time()
-            reply = await self._exchange(request, ask_again)
-            if reply.status == "running":
-                await anyio.sleep_until(sent + self._sandbox.pace)  # however fast a hostile guest answers
-                # The job's clock may not have run for all of an exchange that opened or resumed it.
-                if request.op in ("poll", "stop") and not request.answers:
-                    left -= anyio.current_time() - sent
-            if reply.text and follower:
-                cursor = reply.cursor
-                await follower.on_text(reply.text)
-            if not reply.is_pending:
-                return reply
-            if reply.status == "calling":
-                calls += 1
-                if follower is None or reply.call != calls or calls > self._limits.host_tool_calls:
-                    raise ProtocolError("The sandbox made a host tool call out of turn.")
-                request = replace(await follower.on_call(reply), answers=calls)
-                left += request.timeout
-            elif is_overdue:
+            sent, timer = anyio.current_time(), Timer(wait + _SLACK)
+            report = await self._exchange(command, timer, ask_again)
+            if isinstance(report, Running):
+                await anyio.sleep_until(sent + poll_interval)  # however fast a hostile guest answers
+                left -= max(timer.elapsed, poll_interval)
+            elif isinstance(report, ToolCall):
+                left -= max(timer.elapsed - poll_interval, 0)  # the journeys of many calls are not the job's time
+            if report.text and follower:
+                cursor = report.cursor
+                await follower.on_text(report.text)
+            if isinstance(report, Reply):
+                return report
+            if is_overdue:
                 raise ProtocolError("The sandbox did not stop its work at the deadline.")
-            else:
-                request = Request("poll")
+            command = Poll()
+            if isinstance(report, ToolCall):
+                calls += 1
+                if follower is None or report.number != calls or calls > self._limits.host_tool_calls:
+                    raise ProtocolError("The sandbox made a host tool call out of turn.")
+                command = replace(await follower.on_call(report), number=calls)
+                if command.needs:
+                    left += self._limits.install_timeout
 
-    async def _exchange(self, request: Request, ask_again: bool) -> Reply:
-        message = await in_thread_if_large(len(request.body), pack, request)
-        max_header = _ESCAPE_BYTES * (
-            self._limits.output_chars + 2 * DETAIL_CHARS + STREAM_BYTES * bool(request.pace)
-        )
-        is_opening = request.op not in ("poll", "stop")
+    async def _exchange(self, command: Command, timer: Timer, ask_again: bool) -> Report:
+        message = await in_thread_if_large(len(command.body), pack, command)
+        text_bytes = STREAM_BYTES if command.text_interval else 0
+        max_header = _ESCAPE_BYTES * (self._limits.output_chars + 2 * DETAIL_CHARS + text_bytes)
+        is_opening = isinstance(command, Request)
         losses: list[float] = []
         while True:
             try:
-                data = await self._sandbox.exchange(
-                    message, request.wait + _SLACK, max_header + self._max_body, request.op == "start"
-                )
+                data = await self._sandbox.exchange(message, timer, max_header + self._max_body, _is_start(command))
             except SupervisorGone:
                 return _died(has_run=bool(losses) or not is_opening)
             except Refused as refusal:
@@ -110,27 +131,32 @@ class Channel:
                     raise TransportError(
                         f"The sandbox's reply was lost, so the call may or may not have run: {lost}"
                     ) from lost.__cause__
-                await anyio.sleep(max(request.pace, self._sandbox.pace * 2 ** (len(losses) - 3)))
+                await anyio.sleep(max(command.text_interval, self._sandbox.poll_interval * 2 ** (len(losses) - 3)))
             else:
-                reply = await in_thread_if_large(len(data), self._validate, request, data, max_header)
-                if request.op == "start":
-                    self._boot = reply.boot
-                return reply
+                report = await in_thread_if_large(len(data), self._validate, command, data, max_header)
+                if _is_start(command):
+                    self._boot = report.boot
+                return report
 
-    def _validate(self, request: Request, data: bytearray, max_header: int) -> Reply:
+    def _validate(self, command: Command, data: bytearray, max_header: int) -> Report:
         try:
-            reply = unpack_reply(data, max_header)
+            report = unpack_report(data, max_header)
         except Malformed as error:
             raise ProtocolError(f"The sandbox's reply is malformed: {error}.") from None
-        if reply.id != request.id:
+        if report.id != command.id:
             raise ProtocolError("The sandbox's reply is to another request.")
-        if reply.status == "foreign":
+        if isinstance(report, Reply) and report.status == "foreign":
             return _died(has_run=True)
-        if reply.boot != request.boot and request.op != "start":
+        if report.boot != command.boot and not _is_start(command):
             raise ProtocolError("The sandbox's reply is from another supervisor.")
-        if len(reply.body) > self._max_body or max(len(reply.name), len(reply.boot)) > 200:
+        name = report.name if isinstance(report, Reply | ToolCall) else ""
+        if len(report.body) > self._max_body or max(len(name), len(report.boot)) > _MAX_NAME_CHARS:
             raise ProtocolError("The sandbox's reply is over its size limit.")
-        return reply
+        return report
+
+
+def _is_start(command: Command) -> bool:
+    return isinstance(command, Request) and command.op == "start"
 
 
 def _died(has_run: bool) -> Reply:

@@ -14,7 +14,8 @@ from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, Ker
 from .._limits import Limits
 from .._telemetry import logger, span
 from .._threads import Detached, Loop, wait, wait_shielded
-from .._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from .._wire.messages import Reply, Request
+from .._wire.text import DETAIL_CHARS, clip
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
 from .lifecycle import Lifecycle, StateMachine
@@ -75,7 +76,7 @@ class Session:
             except ExecutorError as error:
                 text = str(error) if isinstance(error, SetupError) else f"Set-up failed. {error}"
                 raise SetupError(self.redact(text)) from error.__cause__
-            if reply.name == "InstallFailed":
+            if reply.failure == "install":
                 raise self.install_error(reply)
             if reply.status != "ok":
                 late = f"It was not ready in {self.limits.boot_timeout:g} s (boot_timeout)."

@@ -22,7 +22,8 @@ from .._errors import (
 from .._telemetry import logger
 from .._threads import call_user
 from .._tools.host import HostTools
-from .._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from .._wire.messages import Reply, Request, ToolCall, ToolResult
+from .._wire.text import DETAIL_CHARS, clip
 from .variables import decode
 
 OnOutput = Callable[[str], object]
@@ -64,7 +65,7 @@ class Action:
             _served.reset(token)
         return await self._conclude(reply)
 
-    async def on_call(self, call: Reply) -> Request:
+    async def on_call(self, call: ToolCall) -> ToolResult:
         return await self._host_tools.serve(call)
 
     async def on_text(self, text: str) -> None:
@@ -99,7 +100,7 @@ class Action:
         if reply.status == "final":
             return CodeOutput(output=await self._answer(reply, logs), logs=logs, is_final_answer=True)
         if reply.status == "error":
-            kind = OutputLimitError if reply.name == "OutputLimitError" else CodeError
+            kind = OutputLimitError if reply.failure == "output_limit" else CodeError
             traceback = session.redact(reply.result or reply.name)
             raise kind(traceback, name=reply.name, traceback=traceback, logs=logs)
         raise session.lose_control(self._mishap(reply, logs))

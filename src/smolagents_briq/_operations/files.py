@@ -48,7 +48,7 @@ async def list_files(session: Session, path: SandboxPath) -> list[str]:
 async def _transfer(session: Session, op: Op, path: str, max_body: int, body: Buffer = b"") -> Buffer:
     request = Request(op, {"path": path}, session.limits.transfer_timeout, body=body)
     reply = await session.request(request, max_body)
-    if reply.name == "FileNotFoundError":
+    if reply.failure == "missing_file":
         raise FileNotFoundError(f"{path!r} is not in the sandbox's working folder. list_files() shows what is.")
     if reply.status != "ok":
         raise Refused(f"Cannot {op} {path!r}: {session.detail(reply.result)}.")

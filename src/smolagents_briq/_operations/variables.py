@@ -47,7 +47,7 @@ async def send_variables(session: Session, variables: Mapping[str, Any]) -> None
         for name in changed & session.variables.keys():
             session.variables[name] = ""  # unknown, until the reply says that it has arrived
         reply = await session.request(request)
-        if reply.name == "InstallFailed":
+        if reply.failure == "install":
             raise session.install_error(reply)
         if reply.status != "ok":
             raise Refused(f"The sandbox could not take {', '.join(changed)}: {session.detail(reply.result)}")

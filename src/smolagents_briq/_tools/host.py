@@ -16,7 +16,8 @@ from .._operations.variables import decode, encode
 from .._runs import Run
 from .._telemetry import logger, span
 from .._threads import call_user, in_thread
-from .._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from .._wire.messages import ToolCall, ToolResult
+from .._wire.text import DETAIL_CHARS, clip
 from .._wire.values.format import is_instance
 
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
@@ -49,8 +50,8 @@ class HostTools:
     def may_be_called(self) -> bool:
         return bool(self.offered or self._withdrawn)
 
-    async def serve(self, call: Reply) -> Request:
-        """Call the tool once, and return the poll that carries its result or its exception."""
+    async def serve(self, call: ToolCall) -> ToolResult:
+        """Call the tool once, and return its result or its exception."""
         limits = self._session.limits
         if call.name in self._withdrawn:  # honest code may have kept it under another name
             return self._failure(NameError(f"The tool {call.name} is no longer available."))
@@ -72,7 +73,7 @@ class HostTools:
         except (Exception, SystemExit) as error:
             logger.debug("Sandbox %s: host tool %s raised %s", self._session.sandbox.label, call.name, type(error))
             return self._failure(error)
-        return Request("poll", {"needs": needs}, limits.install_timeout if needs else 0, body=body)
+        return ToolResult(needs=needs, body=body)
 
     async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         tool, timeout = self.offered[name], self._session.limits.host_tool_timeout
@@ -85,14 +86,14 @@ class HostTools:
             return await call_user(lambda: tool(**arguments))
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")
 
-    def _failure(self, error: BaseException) -> Request:
+    def _failure(self, error: BaseException) -> ToolResult:
         """The exception's name, nearest built-in class and text. Its traceback stays here."""
         base = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
         message = clip(self._session.redact(str(error)), DETAIL_CHARS)
         # Only arguments that the text shows anyway, such as a KeyError's key.
         args = error.args if all(type(each) in (str, int) and str(each) in message for each in error.args) else ()
         base_name = base.__name__ if issubclass(base, Exception) else "Exception"
-        return Request("poll", {"error": [type(error).__name__, base_name, message, *args]})
+        return ToolResult(error=[type(error).__name__, base_name, message, *args])
 
 
 def _bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Toolbox:
                 f"its packages could not be installed. List the distributions that provide "
                 f"{', '.join(dict.fromkeys(module or each for module, each in needs))} in additional_imports. "
                 f"{session.install_error(reply)}\n"
-                if reply.name == "InstallFailed"
+                if reply.failure == "install"
                 else session.detail(reply.result),
             )
         try:

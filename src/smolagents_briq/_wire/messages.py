@@ -1,99 +1,155 @@
-"""Requests and replies: one line of JSON, then a binary body.
+"""What the host and the guest say to each other. A message is one line of JSON, then a binary body.
 
-A request with a new `id` opens a job. `poll` and `stop` name that job by the same id, and so
-does the opening request when it is sent again. Each is answered with the job's present status.
+The host sends a `Command`, and the guest answers each with a `Report` on the job that the command names:
+
+    Request      opens a job            Running    the job goes on
+    Poll         asks for news          ToolCall   it waits for a host tool
+    ToolResult   answers a ToolCall     Reply      it has ended
+    Stop         ends the job early
+
+A job is named by the supervisor's boot id and a rising number. A command that arrives twice changes nothing
+the second time, so any of them can be sent again.
 """
 
 from __future__ import annotations
 
-import socket
-import struct
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json
 
-Op = Literal[
-    "start", "execute", "variables", "tools", "install", "upload", "download", "list", "ping", "poll", "stop"
-]
+Op = Literal["start", "execute", "variables", "tools", "install", "upload", "download", "list", "ping"]
 Status = Literal[
-    "running",
-    "calling",  # waiting for the host tool `name`, whose arguments are the body
     "ok",
     "final",  # the body is the final answer
-    "error",  # `name` is the exception's, `result` its text
+    "error",  # `failure` says of which kind, and `result` is its text
     "timeout",
     "stopped",
     "skipped",  # the job never ran, and now never will
-    "died",  # the kernel did
-    "foreign",  # the request was meant for another boot of the supervisor
+    "died",  # the kernel has ended
+    "foreign",  # the command was meant for another boot of the supervisor
+]
+Failure = Literal[
+    "exception",  # `name` is that of its class
+    "output_limit",
+    "install",
+    "missing_file",
 ]
 
 STOP_GRACE = 1.0  # seconds from the interrupt to the kill
 STREAM_BYTES = 2**20  # how much printed text waits for a host that is following it
-DETAIL_CHARS = 4000  # of an installer's or a dying process's last words
-LENGTH = struct.Struct(">Q")  # precedes each message on a socket
+JUPYTER_MESSAGE_TYPE = "briq_request"  # carries a `Request` from the supervisor to the kernel
 
 
-@dataclass(frozen=True)
-class Request:
-    op: Op
-    args: dict[str, Any] = field(default_factory=dict)
-    timeout: float = 0.0  # for the job
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    """What every message has: the name of its job, and a position in that job's printed text."""
+
     boot: str = ""
     id: int = 0
-    wait: float = 0.0  # for this request: how long it may go unanswered
-    pace: float = 0.0  # if set, answer at this interval when there is new text
-    cursor: int = 0  # how much text the host has
-    answers: int = 0  # the number of the host tool call whose result is the body
+    cursor: int = 0
     body: Buffer = b""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Command(Message):
+    """A message from the host. The guest answers it after `wait` seconds at the latest."""
+
+    wait: float = 0.0
+    text_interval: float = 0.0  # if set, the guest also answers at this interval when there is new text
+
+
 @dataclass(frozen=True)
-class Reply:
-    status: Status
-    boot: str = ""
-    id: int = 0
+class Request(Command):
+    """Opens a job, which may run for `timeout` seconds."""
+
+    op: Op
+    args: dict[str, Any] = field(default_factory=dict)
+    timeout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Poll(Command):
+    """Asks how the job stands."""
+
+
+@dataclass(frozen=True)
+class Stop(Command):
+    """Stops the job, or bars it if its request has not arrived."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolResult(Command):
+    """Answers the `ToolCall` of that number, with a value in the body or with an `error`."""
+
+    number: int = 0
+    needs: list[Any] = field(default_factory=list)  # the packages to install before the value is decoded
+    error: list[Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Message):
+    """A message from the guest, with the text that the job has printed since the command's cursor."""
+
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Running(Report):
+    """The job has not ended yet."""
+
+
+@dataclass(frozen=True)
+class ToolCall(Report):
+    """The job waits for the host tool `name`. The body holds the arguments."""
+
+    name: str = ""
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Reply(Report):
+    """How the job ended."""
+
+    status: Status = "ok"
+    failure: Failure = "exception"
     name: str = ""
     result: str | None = None
     logs: str = ""
-    text: str = ""  # printed since the request's cursor
-    cursor: int = 0
-    call: int = 0
     kernel_lost: bool = False
-    body: Buffer = b""
-
-    @property
-    def is_pending(self) -> bool:
-        return self.status in ("running", "calling")
 
 
-_REPLY_TYPES: dict[str, type] = {
-    **{name: type(value) for name, value in vars(Reply("ok")).items() if name != "body"},
-    "result": str,
-}
+_COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in (Request, Poll, Stop, ToolResult)}
+_REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in (Running, ToolCall, Reply)}
+_CHOICES = {"status": get_args(Status), "failure": get_args(Failure)}
 
 
-def pack(message: Request | Reply) -> bytes:
-    header = {name: value for name, value in vars(message).items() if name != "body" and value is not None}
-    return b"".join((dump_json(header), b"\n", message.body))
+def pack(message: Message) -> bytes:
+    fields = {name: value for name, value in vars(message).items() if name != "body" and value is not None}
+    return b"".join((dump_json({"type": type(message).__name__, **fields}), b"\n", message.body))
 
 
-def unpack_request(data: bytes | bytearray) -> Request:
+def unpack_command(data: bytes | bytearray) -> Command:
     header, body = _split(data, len(data))
-    return Request(**header, body=body)
+    return _COMMANDS[header.pop("type")](**header, body=body)
 
 
-def unpack_reply(data: bytes | bytearray, max_header: int) -> Reply:
+def unpack_report(data: bytes | bytearray, max_header: int) -> Report:
+    """Check every field, since the sender may be hostile. Raises `Malformed`."""
     header, body = _split(data, max_header)
+    kind = _REPORTS.get(expect(header.pop("type", None), str))
+    if kind is None:
+        raise Malformed("unknown type of message")
+    defaults = vars(kind())
     for name, value in header.items():
-        if name not in _REPLY_TYPES:
+        if name not in defaults:
             raise Malformed("unknown field")
-        if isinstance(expect(value, _REPLY_TYPES[name]), str) and not is_printable(value):
+        expect(value, str if defaults[name] is None else type(defaults[name]))
+        if isinstance(value, str) and not is_printable(value):
             raise Malformed(f"{name} is not valid Unicode")
-    if header.get("status") not in get_args(Status):
-        raise Malformed("unknown status")
-    return Reply(**header, body=body)
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise Malformed(f"unknown {name}")
+    return kind(**header, body=body)
 
 
 def _split(data: bytes | bytearray, max_header: int) -> tuple[dict[str, Any], memoryview]:
@@ -102,40 +158,3 @@ def _split(data: bytes | bytearray, max_header: int) -> tuple[dict[str, Any], me
         raise Malformed("the header is missing or too long")
     view = memoryview(data)
     return expect(parse_json(view[:end]), dict), view[end + 1 :]
-
-
-def send(connection: socket.socket, message: Request | Reply) -> None:
-    data = pack(message)
-    connection.sendall(LENGTH.pack(len(data)))
-    connection.sendall(data)
-
-
-def receive(connection: socket.socket) -> bytearray:
-    """Read one message from a blocking socket. For the guest only: the length is believed."""
-    (size,) = LENGTH.unpack(_receive_exactly(connection, LENGTH.size))
-    return _receive_exactly(connection, size)
-
-
-def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
-    while rest:
-        count = connection.recv_into(rest)
-        if not count:
-            raise ConnectionResetError("closed in the middle of a message")
-        rest = rest[count:]
-    return data
-
-
-def clip(text: str, budget: int) -> str:
-    return join_ends(text, text, len(text), budget)
-
-
-def join_ends(head: str, tail: str, total: int, budget: int) -> str:
-    """Fit a text of `total` characters into the budget, keeping both ends and marking the cut."""
-    if total <= budget:
-        return head
-    mark = "\n[... {:,} characters cut ...]\n"
-    kept = max(0, budget - len(mark.format(total)))
-    first = kept // 2
-    return (head[:first] + mark.format(total - kept) + tail[len(tail) - (kept - first) :])[:budget]

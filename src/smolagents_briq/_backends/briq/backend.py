@@ -12,6 +12,7 @@ from typing import Any
 
 import smolagents
 
+from ..._concurrency.timer import Timer
 from ..protocol import KERNEL_REQUIREMENTS, check_variables
 from .sdk import Backoff, Client, code_of, make_client, was_lost, was_refused
 from .transport import BriqLink
@@ -73,7 +74,7 @@ def _is_sleep_time(sleep: object) -> bool:
 
 
 class BriqSandbox:
-    pace = 1.0
+    poll_interval = 1.0
     requirements: tuple[str, ...] = (
         f"smolagents=={smolagents.__version__}",
         "numpy>=1.26,<3",
@@ -124,8 +125,8 @@ class BriqSandbox:
             client, self._client = self._client, None
             client.close()
 
-    async def exchange(self, message: bytes, timeout: float, max_bytes: int, boot: bool) -> bytearray:
-        return await self._link.exchange(self.handle, message, timeout, max_bytes, boot)
+    async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
+        return await self._link.exchange(self.handle, message, timer, max_bytes, boot)
 
     def _create_once(self, timeout: float) -> None:
         assert self._client is not None

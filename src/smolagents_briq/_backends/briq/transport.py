@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import anyio
 
+from ..._concurrency.timer import Timer
 from ..._errors import ProtocolError, Refused, SetupError, TransportError
-from ..._threads import in_thread, in_thread_if_large
-from ..._wire.messages import DETAIL_CHARS, clip
+from ..._threads import in_thread, in_thread_if_large, in_thread_within
 from ..._wire.parsing import expect, parse_json, printable
+from ..._wire.text import DETAIL_CHARS, clip
 from ..protocol import GUEST_FOLDERS, PACKAGE, ReplyLost, SupervisorGone
 from .relay import NOT_LISTENING, SLICE_BYTES
 from .sdk import Backoff, ExecResult, RemoteSandbox, code_of, was_lost, was_refused
@@ -42,15 +43,15 @@ class BriqLink:
         self._part_bytes = _LARGE_PART
 
     async def exchange(
-        self, remote: RemoteSandbox, message: bytes, timeout: float, max_bytes: int, boot: bool
+        self, remote: RemoteSandbox, message: bytes, timer: Timer, max_bytes: int, boot: bool
     ) -> bytearray:
         self._number += 1
         if boot:
-            output = await self._boot(remote, message, timeout)
+            output = await self._boot(remote, message, timer)
         elif len(message) <= _STDIN_BYTES:
-            output = await self._relay(remote, "send", 0, timeout, base64.b64encode(message).decode())
+            output = await self._relay(remote, "send", 0, timer, base64.b64encode(message).decode())
         else:
-            output = await self._relay(remote, "send", await self._spool(remote, message), timeout)
+            output = await self._relay(remote, "send", await self._spool(remote, message), timer)
         total, piece = await in_thread_if_large(len(output), _parse_slice, output)
         if total > max_bytes:
             raise ProtocolError(f"The sandbox's reply is {total:,} bytes, over the limit of {max_bytes:,}.")
@@ -59,13 +60,15 @@ class BriqLink:
             reply += piece
             if len(reply) == total:
                 return reply
-            _, piece = await in_thread(_parse_slice, await self._relay(remote, "read", len(reply), _SHORT_EXEC))
+            _, piece = await in_thread(
+                _parse_slice, await self._relay(remote, "read", len(reply), Timer(_SHORT_EXEC))
+            )
         raise ProtocolError("The sandbox's reply is not of the length that it gave.")
 
-    async def _boot(self, remote: RemoteSandbox, message: bytes, timeout: float) -> str:
+    async def _boot(self, remote: RemoteSandbox, message: bytes, timer: Timer) -> str:
         script, files = await in_thread(_guest_sources)
         call = f"main({self._name!a}, {files}, {base64.b64encode(message).decode()!a})"
-        result = await _exec(remote, ["python3", "-"], f"{script}\n{call}\n", timeout)
+        result = await _exec(remote, ["python3", "-"], f"{script}\n{call}\n", timer)
         if result.exit_code is None:
             raise ReplyLost("the boot timed out")
         if result.exit_code != 0:
@@ -78,11 +81,11 @@ class BriqLink:
         return output
 
     async def _relay(
-        self, remote: RemoteSandbox, verb: str, argument: int, timeout: float, stdin: str | None = None
+        self, remote: RemoteSandbox, verb: str, argument: int, timer: Timer, stdin: str | None = None
     ) -> str:
         relay = f"{self._home}/guest/_backends/briq/relay.py"
         command = [self._python, "-I", "-S", relay, verb, str(self._number), str(argument)]
-        result = await _exec(remote, command, stdin, timeout)
+        result = await _exec(remote, command, stdin, timer)
         if result.exit_code == NOT_LISTENING:
             raise SupervisorGone
         if result.exit_code != 0:
@@ -96,7 +99,7 @@ class BriqLink:
             part = message[offset : offset + self._part_bytes]
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
-                await _request(remote, write, _PATIENCE)
+                await _request(remote, write, Timer(_PATIENCE))
             except _OverQuota as error:
                 if len(part) <= _SMALL_PART:
                     raise Refused(f"{error}. Send less, or free some of the sandbox's disk.") from error.__cause__
@@ -106,30 +109,29 @@ class BriqLink:
         return parts
 
 
-async def _exec(remote: RemoteSandbox, command: list[str], stdin: str | None, timeout: float) -> ExecResult:
-    seconds = min(max(timeout, 1), _SHORT_EXEC)
+async def _exec(remote: RemoteSandbox, command: list[str], stdin: str | None, timer: Timer) -> ExecResult:
+    seconds = min(max(timer.seconds, 1), _SHORT_EXEC)
     try:
-        return await _request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timeout)
+        return await _request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timer)
     except _OverQuota as error:
         if getattr(error.__cause__, "status", None) is None:
             raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
         raise
 
 
-async def _request(remote: RemoteSandbox, call: Callable[[], T], timeout: float) -> T:
+async def _request(remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -> T:
     """Make one SDK call, again while briq refuses it unapplied."""
     backoff = Backoff(_PATIENCE)
     while True:
         try:
-            with anyio.move_on_after(timeout):
-                return await in_thread(call)
+            return await in_thread_within(timer, call)
+        except TimeoutError as error:
+            raise ReplyLost(str(error)) from None
         except Exception as error:
             if was_lost(error):
                 raise ReplyLost(str(error)) from error
             if not was_refused(error) or (delay := backoff.delay_after(error)) is None:
                 raise await _explain(remote, error) from error
-        else:
-            raise ReplyLost(f"there was no answer in {timeout:g} s")
         await anyio.sleep(delay)
 
 

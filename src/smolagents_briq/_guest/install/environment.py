@@ -64,8 +64,8 @@ class Environment:
         return False
 
     def lend_to_supervisor(self) -> None:
-        """Let the supervisor import the jupyter_client that set-up installed, before any code has run."""
-        if "jupyter_client" not in sys.modules and any(self.site.glob("*.dist-info")):
+        """Let the supervisor import the pyzmq that set-up installed, before any code has run."""
+        if "zmq" not in sys.modules and any(self.site.glob("*.dist-info")):
             sys.path.insert(0, str(self.site))
 
     def _path(self) -> list[str]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..._wire.messages import DETAIL_CHARS, clip
+from ..._wire.text import DETAIL_CHARS, clip
 from .. import processes
 from .environment import Environment
 

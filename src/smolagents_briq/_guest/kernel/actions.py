@@ -59,8 +59,11 @@ class Actions:
                 sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
                 if os.getpid() != pid:
                     os._exit(_exit_status(error))
-                name = "OutputLimitError" if isinstance(error, TooLarge) else type(error).__name__
-                reply = Reply("error", name=printable(name)[:200], result=tracebacks.describe(error))
+                reply = Reply(
+                    "error", name=printable(type(error).__name__)[:200], result=tracebacks.describe(error)
+                )
+                if isinstance(error, TooLarge):
+                    reply = replace(reply, failure="output_limit", name="OutputLimitError")
         if os.getpid() != pid:  # a fork that ran on to the end of the action
             os._exit(0)
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))

@@ -26,7 +26,7 @@ def main(work: str, calls: str, memory_mb: str) -> None:
     os.chdir(work)
     sys.path.insert(0, work)
 
-    from ..supervisor.kernel_process import MESSAGE_TYPE
+    from ..._wire.messages import JUPYTER_MESSAGE_TYPE
     from .requests import Requests
 
     requests = Requests(kernel.shell, home, socket.socket(fileno=int(calls)))
@@ -37,7 +37,7 @@ def main(work: str, calls: str, memory_mb: str) -> None:
         inbox.put_nowait((message["buffers"][0].tobytes(), reply))
         kernel.session.send(stream, "briq_reply", {}, message, identities, buffers=[await reply])
 
-    kernel.shell_handlers[MESSAGE_TYPE] = on_request
+    kernel.shell_handlers[JUPYTER_MESSAGE_TYPE] = on_request
     kernel.start()
     while True:
         request, reply = loop.run_until_complete(inbox.get())

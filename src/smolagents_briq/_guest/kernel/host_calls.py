@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from ..._wire import messages
-from ..._wire.messages import Reply, Request
+from ..._wire.messages import Command, ToolCall, ToolResult, unpack_command
 from ..._wire.values.decoder import Decoder
 from ..._wire.values.format import Allowance
+from .. import sockets
 from .answers import encode_for_host
 
 
@@ -47,13 +47,13 @@ class HostCalls:
             raise RuntimeError(f"{name} runs on the host, which a child process cannot call. Use threads.")
         arguments = encode_for_host([list(args), kwargs], f"In the call of {name}, argument", self.allowance)
         answer = self._sender.submit(self._exchange, self._action, name, arguments).result()
-        if answer.op == "stop":
+        if not isinstance(answer, ToolResult):
             raise KeyboardInterrupt
-        if "error" in answer.args:
-            raise _rebuild(*answer.args["error"])
+        if answer.error:
+            raise _rebuild(*answer.error)
         return Decoder(Allowance()).decode(answer.body)
 
-    def _exchange(self, action: int | None, name: str, arguments: bytes) -> Request:
+    def _exchange(self, action: int | None, name: str, arguments: bytes) -> Command:
         if action is None or action != self._action:
             raise RuntimeError(f"{name} runs on the host, which can be called only while an action runs.")
         if self._calls >= self.max_calls:
@@ -62,8 +62,8 @@ class HostCalls:
                 "Go on in the next action."
             )
         self._calls += 1
-        messages.send(self._supervisor, Reply("calling", id=action, name=name, body=arguments))
-        return messages.unpack_request(messages.receive(self._supervisor))
+        sockets.send(self._supervisor, ToolCall(name, id=action, body=arguments))
+        return unpack_command(sockets.receive(self._supervisor))
 
 
 def _rebuild(name: str, base_name: str, message: str, *args: object) -> BaseException:

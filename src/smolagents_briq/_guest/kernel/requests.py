@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..._wire import messages
-from ..._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from ..._wire.messages import Reply, Request
 from ..._wire.parsing import dump_json, printable
+from ..._wire.text import DETAIL_CHARS, clip
 from ..._wire.values.format import Allowance
 from .actions import Actions
 from .answers import Answers
@@ -27,13 +29,14 @@ class Requests:
         self._tools = Tools(shell.user_ns, Path(home, "tools"), self._host, self._answers)
 
     def handle(self, data: bytes) -> bytes:
-        request = messages.unpack_request(data)
+        request = messages.unpack_command(data)
+        assert isinstance(request, Request)
         try:
             reply = self._execute(request) if request.op == "execute" else self._define(request)
         except BaseException as error:
             text = clip(printable(str(error)), DETAIL_CHARS)
             reply = Reply("error", name=type(error).__name__, result=text)
-        return messages.pack(reply)
+        return messages.pack(replace(reply, id=request.id))
 
     def _define(self, request: Request) -> Reply:
         args = request.args

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import signal
@@ -15,22 +16,24 @@ from pathlib import Path
 from typing import Any
 
 from ..._wire import messages
-from ..._wire.messages import STOP_GRACE, Reply, Request, Status
-from .. import processes
+from ..._wire.messages import STOP_GRACE, Reply, Report, Request, Status, Stop, ToolCall, ToolResult
+from ..._wire.parsing import Malformed, printable
+from .. import processes, sockets
 from ..install.environment import Environment
 
-MESSAGE_TYPE = "briq_request"
 _TICK = 0.025
 _SIGNAL_INTERVAL = 0.25  # one that arrives just before the code starts is lost, so they repeat
-_STOPPING = Request("stop")  # in place of a host tool's result
+_MAX_SILENCE = 2.0  # in the middle of a message from the kernel
 
-CallHost = Callable[[Reply], Request | None]
+CallHost = Callable[[ToolCall], ToolResult | Stop]
 
 
 class KernelProcess:
+    """A running kernel. Requests go to its Jupyter shell socket, and its host tool calls come on a second one."""
+
     def __init__(self, environment: Environment, work: Path, output: int, memory_mb: int) -> None:
         self._calls, theirs = socket.socketpair()
-        self._calls.settimeout(10)
+        self._calls.settimeout(_MAX_SILENCE)
         with theirs:
             entry = str(Path(__file__).parent.with_name("__main__.py"))
             self._process = subprocess.Popen(
@@ -46,9 +49,7 @@ class KernelProcess:
     def connect(self) -> None:
         """Apart from starting, so that our imports and the kernel's overlap."""
         import zmq
-        from jupyter_client.session import Session
 
-        self._session = Session(key=b"")  # the socket is in a private folder
         self._shell = zmq.Context.instance().socket(zmq.DEALER)
         self._shell.reconnect_ivl = 5
         self._shell.connect("ipc://kernel-1")
@@ -75,27 +76,36 @@ class KernelProcess:
             self._shell.close(linger=0)
 
     def run(self, request: Request, is_stopping: Callable[[], bool], call_host: CallHost) -> Reply:
+        """Whatever goes wrong on the way, the request has stopped running when this returns."""
+        try:
+            return self._run(request, is_stopping, call_host)
+        except Exception as error:
+            self.kill()
+            cause = printable(f"{type(error).__name__}: {error}")[:200]
+            text = f"The kernel was stopped, because its supervisor lost touch with it ({cause})."
+            return Reply("died", result=text, kernel_lost=True)
+
+    def _run(self, request: Request, is_stopping: Callable[[], bool], call_host: CallHost) -> Reply:
         earlier = processes.running() - {self._process.pid}
-        self._session.send(self._shell, MESSAGE_TYPE, {}, buffers=[messages.pack(request)])
+        self._shell.send_multipart(_as_jupyter_message(request))
         deadline = time.monotonic() + request.timeout
         while not is_stopping():
             left = deadline - time.monotonic()
-            reply = self._receive(max(0, min(_TICK, left)))
-            if reply is None:
-                if death := self.death():
-                    self.kill()
-                    return Reply("died", result=f"The kernel {death}.", kernel_lost=True)
-                if left <= 0:
-                    return self._stop("timeout", earlier)
-            elif reply.status == "calling":
+            report = self._receive(request, max(0, min(_TICK, left)))
+            if isinstance(report, Reply):
+                return replace(report, kernel_lost=False)
+            if isinstance(report, ToolCall):
                 paused = time.monotonic()
-                self._answer((reply.id == request.id and call_host(reply)) or _STOPPING)
+                self._answer(call_host(report) if report.id == request.id else Stop())
                 deadline += time.monotonic() - paused
-            else:
-                return replace(reply, kernel_lost=False)
-        return self._stop("stopped", earlier)
+            elif death := self.death():
+                self.kill()
+                return Reply("died", result=f"The kernel {death}.", kernel_lost=True)
+            elif left <= 0:
+                return self._stop(request, "timeout", earlier)
+        return self._stop(request, "stopped", earlier)
 
-    def _stop(self, status: Status, earlier: set[int]) -> Reply:
+    def _stop(self, request: Request, status: Status, earlier: set[int]) -> Reply:
         """Interrupt the action, then kill whatever of it outlives the grace."""
         us, kernel = os.getpid(), self._process.pid
         started = signalled = time.monotonic()
@@ -107,30 +117,43 @@ class KernelProcess:
                 if now > started + STOP_GRACE / 2:
                     processes.kill_descendants(us, earlier, but=kernel)
                 processes.send_signal([kernel], signal.SIGINT)
-            reply = self._receive(_TICK)
-            if reply and reply.status == "calling":
-                self._answer(_STOPPING)
-                reply = None
+            report = self._receive(request, _TICK)
+            if isinstance(report, ToolCall):
+                self._answer(Stop())
+            elif isinstance(report, Reply):
+                reply = report
         if reply is None or reply.kernel_lost:  # only a kill ends the threads that it could not
             self.kill()
             return Reply(status, kernel_lost=True)
         processes.kill_descendants(us, earlier, but=kernel)
         return Reply(status)
 
-    def _receive(self, timeout: float) -> Reply | None:
+    def _receive(self, request: Request, timeout: float) -> Report | None:
         ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
         if self._shell in ready:
-            data = self._session.recv(self._shell)[1]["buffers"][0].tobytes()
+            data = self._shell.recv_multipart()[-1]
         elif ready:
             try:
-                data = messages.receive(self._calls)
-            except OSError:  # the kernel is dying, or the code closed its end
+                data = sockets.receive(self._calls)
+            except ConnectionError:  # the kernel is dying, or the code closed its end
                 self._poller.unregister(self._calls.fileno())
                 return None
         else:
             return None
-        return messages.unpack_reply(data, len(data))
+        report = messages.unpack_report(data, len(data))
+        if isinstance(report, Reply) and report.id != request.id:
+            raise Malformed("the reply is to another request")
+        return report
 
-    def _answer(self, answer: Request) -> None:
-        with suppress(OSError):
-            messages.send(self._calls, answer)
+    def _answer(self, answer: ToolResult | Stop) -> None:
+        with suppress(ConnectionError):
+            sockets.send(self._calls, answer)
+
+
+def _as_jupyter_message(request: Request) -> list[bytes]:
+    """The frames are put together here, since importing jupyter_client would slow every start.
+
+    They are unsigned, as the socket is in a private folder.
+    """
+    header = {"msg_id": str(request.id), "msg_type": messages.JUPYTER_MESSAGE_TYPE, "version": "5.3"}
+    return [b"<IDS|MSG>", b"", json.dumps(header).encode(), b"{}", b"{}", b"{}", messages.pack(request)]

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._wire.messages import DETAIL_CHARS, Reply, Request, clip
+from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
 from ..._wire.parsing import dump_json
+from ..._wire.text import DETAIL_CHARS, clip
 from ..install.environment import Environment
 from ..install.installer import InstallCutShort, Installer, InstallFailed
 from . import files
@@ -17,9 +18,10 @@ from .transcript import OutputPipe
 
 
 class Operations:
-    def __init__(self, home: Path, work: Path, memory_mb: int) -> None:
-        work.mkdir(exist_ok=True)
-        self._environment = Environment(home)
+    """Performs jobs: transfers and installs by itself, and the rest in the kernel that it keeps."""
+
+    def __init__(self, state: Path, work: Path, memory_mb: int) -> None:
+        self._environment = Environment(state)
         self._work = work.resolve()
         self._memory_mb = memory_mb
         self._limits: dict[str, Any] = {}
@@ -33,9 +35,9 @@ class Operations:
         try:
             if request.op == "start":
                 return self._start(job)
-            self._install(job, request)
+            self._install(job, request.args.get("needs", []))
         except (InstallFailed, InstallCutShort) as error:
-            return Reply("stopped" if job.is_stopping else "error", name="InstallFailed", result=str(error))
+            return Reply("stopped" if job.is_stopping else "error", failure="install", result=str(error))
         if request.op == "install":
             return Reply("ok")
         assert self._kernel is not None
@@ -54,14 +56,14 @@ class Operations:
             self._output = OutputPipe(self._limits["output_chars"])
         # Usually nothing is missing, so the kernel starts while that is checked.
         self._replace_kernel()
-        if self._install(job, job.request):
+        if self._install(job, job.request.args["needs"]):
             self._replace_kernel()
         assert self._kernel is not None
         self._environment.lend_to_supervisor()
         self._kernel.connect()
         reply = self._run(job, replace(job.request, timeout=self._limits["boot_timeout"]))
-        words = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
-        return reply if reply.status == "ok" else replace(reply, logs=words)
+        output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
+        return reply if reply.status == "ok" else replace(reply, logs=output)
 
     def _replace_kernel(self) -> None:
         if self._kernel:
@@ -70,11 +72,11 @@ class Operations:
         self._work.mkdir(exist_ok=True)
         self._kernel = KernelProcess(self._environment, self._work, self._output.writer, self._memory_mb)
 
-    def _install(self, job: Job, request: Request) -> list[str]:
+    def _install(self, job: Job, needs: list[Any]) -> list[str]:
         installer = Installer(
             self._environment, self._work, self._limits["install_timeout"], lambda: job.is_stopping
         )
-        return installer.ensure(request.args.get("needs", []))
+        return installer.ensure(needs)
 
     def _execute(self, job: Job) -> Reply:
         job.transcript = self._output.transcript
@@ -86,15 +88,16 @@ class Operations:
         return replace(reply, result=result, logs=transcript.within(budget - len(result or "")))
 
     def _run(self, job: Job, request: Request) -> Reply:
-        def call_host(call: Reply) -> Request | None:
+        def call_host(call: ToolCall) -> ToolResult | Stop:
             self._output.drain()
-            answer = job.call_host(call.name, call.body)
+            result = job.call_host(call)
+            if result is None:
+                return Stop()
             try:
-                if answer:
-                    self._install(job, answer)
+                self._install(job, result.needs)
             except (InstallFailed, InstallCutShort) as error:
-                return Request("poll", {"error": ["ImportError", "ImportError", str(error)]})
-            return answer
+                return ToolResult(error=["ImportError", "ImportError", str(error)])
+            return result
 
         assert self._kernel is not None
         return self._kernel.run(request, lambda: job.is_stopping, call_host)
@@ -111,5 +114,7 @@ class Operations:
             if len(listing) > self._limits["value_bytes"]:
                 raise ValueError("its listing is over the limit (value_bytes)")
             return Reply("ok", body=listing)
+        except FileNotFoundError:
+            return Reply("error", failure="missing_file")
         except (OSError, ValueError) as error:
             return Reply("error", name=type(error).__name__, result=getattr(error, "strerror", None) or str(error))

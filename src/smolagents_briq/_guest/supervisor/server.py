@@ -1,22 +1,25 @@
-"""The supervisor's process. Each connection brings one request and takes one reply.
+"""The supervisor's process, which takes commands from one of the two transports.
 
-Its standard input is a socket. On briq that one listens, for relays. Locally the host holds its other
-end and passes each connection over it; when that end closes, however the host ended, so does the sandbox.
+With `stream`, they come on its standard input and the reports go to its standard output. When the input ends,
+however the host ended, so does the sandbox. With `listen`, its standard input is a listening socket, on which
+each of briq's relays brings one command and takes one report.
 """
 
 from __future__ import annotations
 
 import os
+import queue
 import signal
 import socket
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from ..._wire import messages
-from .. import processes
-from . import files
+from ..._wire import framing
+from ..._wire.messages import pack, unpack_command
+from .. import processes, sockets
+from .folders import Folders
 from .jobs import Supervisor
 from .operations import Operations
 
@@ -24,44 +27,61 @@ _HEADROOM_MB = 512  # beyond the code's own limit, for transfers and the install
 
 
 def main(mode: str, work: str, memory_mb: str = "0", max_processes: str = "0") -> None:
-    home = Path.cwd()
     processes.become_supervisor()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals that it handles
-    processes.limit(int(memory_mb) and int(memory_mb) + _HEADROOM_MB, int(max_processes))
-    supervisor = Supervisor(Operations(home, home / work, int(memory_mb)).perform)
+    memory = int(memory_mb)
+    processes.limit(memory + _HEADROOM_MB if memory else 0, int(max_processes))
+    folders = Folders(Path.cwd(), work)
+    os.chdir(folders.state)
+    supervisor = Supervisor(Operations(folders.state, folders.work, memory).perform)
     threading.Thread(target=supervisor.work, daemon=True).start()
-    door = socket.socket(fileno=0)
     if mode == "listen":
-        _serve(supervisor, iter(lambda: door.accept()[0], None))
+        _serve_relays(supervisor, socket.socket(fileno=0))
     try:
-        _serve(supervisor, _passed_connections(door))
+        _serve_stream(supervisor)
     finally:
         try:
             if os.getpid() != 1:  # when process 1 goes, the namespaces take everything with them
                 processes.kill_descendants(os.getpid())
-                files.remove_tree(home)
+                folders.remove()
         finally:
             os._exit(0)
 
 
-def _passed_connections(door: socket.socket) -> Iterator[socket.socket]:
+def _serve_stream(supervisor: Supervisor) -> None:
+    """No thread is started from here on, so the host is heard even if the code has used up the process cap."""
+    output = open(os.dup(1), "wb")  # noqa: SIM115 (it stays open for life)
+    os.dup2(2, 1)  # a stray print must not get into the stream
+    inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
+    threading.Thread(target=_answer_stream, args=(supervisor, inbox, output), daemon=True).start()
+    reader = framing.FrameReader()
+    while data := os.read(0, 2**18):
+        for command in reader.feed(data):
+            inbox.put(command)
+            supervisor.wake()
+
+
+def _answer_stream(
+    supervisor: Supervisor, inbox: queue.SimpleQueue[tuple[int, bytearray]], output: BinaryIO
+) -> None:
+    def answer(number: int, data: bytearray) -> None:
+        # A newer command means that the host has given up waiting for the answer to this one.
+        report = supervisor.handle(unpack_command(data), is_superseded=lambda: not inbox.empty())
+        output.writelines(framing.frames(number, pack(report)))
+
     with suppress(ConnectionError):
-        while descriptors := socket.recv_fds(door, 1, 1)[1]:
-            door.send(b"!")
-            connection = socket.socket(fileno=descriptors[0])
-            connection.setblocking(True)
-            yield connection
+        output.write(framing.GREETING)
+        while True:
+            output.flush()
+            answer(*inbox.get())
 
 
-def _serve(supervisor: Supervisor, connections: Iterator[socket.socket]) -> None:
-    for connection in connections:
-        thread = threading.Thread(target=_answer, args=(supervisor, connection), daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # the code has used up the cap on processes, and must still be heard from
-            thread.run()
+def _serve_relays(supervisor: Supervisor, listener: socket.socket) -> None:
+    while True:
+        connection, _ = listener.accept()
+        threading.Thread(target=_answer_relay, args=(supervisor, connection), daemon=True).start()
 
 
-def _answer(supervisor: Supervisor, connection: socket.socket) -> None:
+def _answer_relay(supervisor: Supervisor, connection: socket.socket) -> None:
     with connection, suppress(ConnectionError):  # the host may give up at any point
-        messages.send(connection, supervisor.handle(messages.unpack_request(messages.receive(connection))))
+        sockets.send(connection, supervisor.handle(unpack_command(sockets.receive(connection))))

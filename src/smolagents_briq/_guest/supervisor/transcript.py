@@ -8,7 +8,8 @@ import select
 import threading
 from contextlib import suppress
 
-from ..._wire.messages import STREAM_BYTES, join_ends
+from ..._wire.messages import STREAM_BYTES
+from ..._wire.text import join_ends
 
 _PIPE_BYTES = 2**20  # the most that a pipe can hold
 

@@ -1,0 +1,1 @@
+"""Threads, event loops and background tasks. Nothing here knows of sandboxes."""

@@ -1,0 +1,19 @@
+"""Fitting text into a budget."""
+
+from __future__ import annotations
+
+DETAIL_CHARS = 4000  # how much is kept of the output of an installer or of a dying process
+
+
+def clip(text: str, budget: int) -> str:
+    return join_ends(text, text, len(text), budget)
+
+
+def join_ends(head: str, tail: str, total: int, budget: int) -> str:
+    """Fit a text of `total` characters into the budget, keeping both ends and marking the cut."""
+    if total <= budget:
+        return head
+    mark = "\n[... {:,} characters cut ...]\n"
+    kept = max(0, budget - len(mark.format(total)))
+    first = kept // 2
+    return (head[:first] + mark.format(total - kept) + tail[len(tail) - (kept - first) :])[:budget]

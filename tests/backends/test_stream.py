@@ -1,0 +1,118 @@
+"""The byte stream between the host and a local guest, and the supervisor at its other end."""
+
+import os
+import signal
+import struct
+import subprocess
+
+import anyio
+import psutil
+import pytest
+
+from smolagents_briq import AsyncBriqExecutor, BriqExecutor, KernelDied, Limits, SetupError
+from smolagents_briq._wire.framing import GREETING
+from support.helpers import start_script, wait_until
+
+
+def frame(number, data):
+    return struct.pack(">QI", number, len(data)) + data
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (f"{GREETING + struct.pack('>QI', 1, 2**31)}", "over the limit"),
+        (f"{GREETING} + {frame(1, bytes(100))} * 10**5", "over the limit"),
+        (f"{GREETING + bytes(2)}", "hung up"),
+        (f"{GREETING + frame(1, b'x') + frame(1, b'')}", "malformed"),
+        (f"{GREETING + frame(2, b'x')}", "another request"),
+        ("b'Welcome!' * 10**6", "greeting"),
+    ],
+    ids=["a giant frame", "an endless reply", "half a header", "no message", "a wrong number", "an endless banner"],
+)
+def test_a_local_supervisor_is_distrusted_too(unisolated, tmp_path, reply, words):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, time\nos.read(0, 99999); os.write(1, {reply}); os.close(0); os.close(1)\n"
+        "time.sleep(60)"  # and it ignores the end of the stream
+    )
+    with pytest.raises(SetupError, match=words):
+        BriqExecutor(backend=unisolated(env={"PYTHONPATH": str(tmp_path)}), limits=Limits(cleanup_timeout=2))
+
+
+def test_text_before_the_guest_starts_is_skipped(unisolated, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome!', flush=True)")
+    with BriqExecutor(backend=unisolated(env={"PYTHONPATH": str(tmp_path)})) as executor:
+        assert executor("1 + 1").output == "2"
+
+
+@pytest.mark.anyio
+async def test_a_transfer_can_be_given_up_at_any_point(unisolated):
+    data = os.urandom(20 * 2**20)
+    async with AsyncBriqExecutor(backend=unisolated()) as executor:
+        await executor.upload(data, "kept")
+        for step, seconds in enumerate([0.002, 0.01, 0.02, 0.04]):
+            with anyio.move_on_after(seconds):
+                await executor.upload(data, "other")
+            with anyio.move_on_after(seconds):
+                await executor.download("kept")
+            assert (await executor.execute(str(step))).output == str(step)
+        assert await executor.download("kept") == data
+
+
+def test_text_on_every_descriptor_never_shifts_the_answers(executor):
+    scribble = """
+import os, time
+for descriptor in range(3, 21):
+    try:
+        os.write(descriptor, b'some text that belongs to no message')
+    except OSError:
+        pass
+time.sleep(60)
+"""
+    with pytest.raises(KernelDied, match="new kernel"):
+        executor(scribble)
+    assert executor("final_answer('first')").output == "first"
+    assert executor("final_answer('second')").output == "second"
+
+
+def test_home_and_the_working_folder_are_apart_from_our_state(executor):
+    code = """
+import sys
+from pathlib import Path
+folders = [Path.home(), Path.cwd(), Path(sys.prefix)]
+final_answer([a.is_relative_to(b) for a in folders[:2] for b in folders if a is not b])
+"""
+    assert not any(executor(code).output)
+
+
+def test_a_suspended_host_still_gets_its_result():
+    script = """
+        from smolagents_briq import BriqExecutor, LocalBackend
+        from smolagents_briq._core import channel
+
+        with BriqExecutor(backend=LocalBackend(isolation="none"), execution_timeout=1) as executor:
+            channel._OVERRUN = channel._SLACK = 0.5
+            host = __import__("os").getpid()
+            wake = f"sleep 3; kill -CONT {host}"
+            print(executor(f"import os, subprocess; subprocess.Popen({wake!r}, shell=True); os.kill({host}, 19); 7").output)
+    """
+    with start_script(script) as process:
+        assert process.communicate() == ("7\n", "")
+
+
+def test_a_forked_child_does_not_keep_the_sandbox_alive():
+    script = """
+        import os, sys
+        from smolagents_briq import BriqExecutor, LocalBackend
+
+        executor = BriqExecutor(backend=LocalBackend(isolation="none"))
+        kernel = executor("import os; os.getpid()").output
+        if not os.fork():
+            print(kernel, flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    """
+    with start_script(script, stdin=subprocess.PIPE) as process:
+        kernel = psutil.Process(int(process.stdout.readline()))
+        process.send_signal(signal.SIGKILL)
+        assert wait_until(lambda: not kernel.is_running())
