@@ -4,8 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from smolagents_briq import BriqBackend, BriqExecutor, LocalBackend
+from smolagents_briq._backends import backoff
 from smolagents_briq._backends.briq import backend as briq
-from smolagents_briq._backends.briq import sdk
+from support.clock import CLOCK
 from support.fake_briq import COVERAGE, Cloud
 from support.helpers import require_bubblewrap
 from support.memory_machine import MemoryMachine
@@ -14,6 +15,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.register_profile("soak", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile("soak" if os.environ.get("SOAK") else "seeded")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+for name in ("BRIQ_API_KEY", "BRIQ_API_URL"):  # no test may reach a developer's real account
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,8 +33,8 @@ def anyio_backend(request):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    """The same number of retries, without the seconds between them."""
-    monkeypatch.setattr(sdk, "_FIRST_DELAY", 0.00001)
+    """The same retries, with the pauses between them on a virtual clock."""
+    monkeypatch.setattr(backoff, "clock", CLOCK)
     monkeypatch.setattr(briq.BriqSandbox, "poll_interval", 0.001)
 
 

@@ -2,6 +2,7 @@
 
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
 from ._backends.briq.backend import BriqBackend
+from ._backends.briq.sweep import sweep
 from ._backends.local.backend import LocalBackend
 from ._blocking import BriqExecutor
 from ._core.lifecycle import Lifecycle
@@ -45,4 +46,5 @@ __all__ = [
     "run_agent",
     "stop_when_poisoned",
     "stream_agent",
+    "sweep",
 ]

@@ -1,24 +1,29 @@
-"""`smolagents-briq check`: walk one real sandbox through its life."""
+"""The command line: `check` walks one real sandbox through its life, and `sweep` finds leftovers on briq."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import BriqBackend, BriqExecutor, ExecutionTimeout, ExecutorError, ExecutorUnusable, Lifecycle, LocalBackend
-from ._errors import CodeError
+from ._backends.briq.backend import BriqBackend
+from ._backends.briq.listing import ListedSandbox
+from ._backends.briq.sweep import destroy_all, find_idle
+from ._backends.local.backend import LocalBackend
+from ._blocking import BriqExecutor
+from ._core.lifecycle import Lifecycle
+from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable
+
+_UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="smolagents-briq")
-    commands = parser.add_subparsers(dest="command", required=True)
-    check = commands.add_parser("check", help="create one sandbox, try it, and destroy it")
-    check.add_argument("--local", action="store_true", help="on this machine under bubblewrap, not on briq")
+    arguments = _make_parser().parse_args(argv)
     try:
-        _check(LocalBackend() if parser.parse_args(argv).local else BriqBackend())
+        arguments.run(arguments)
     except Exception as error:
         for each in error.exceptions if isinstance(error, ExceptionGroup) else [error]:
             print(f"{type(each).__name__}: {each}", *getattr(each, "__notes__", ()), sep="\n", file=sys.stderr)
@@ -26,7 +31,63 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _check(backend: BriqBackend | LocalBackend) -> None:
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="smolagents-briq")
+    commands = parser.add_subparsers(dest="subcommand", required=True)
+
+    check = commands.add_parser("check", help="create one sandbox, try it, and destroy it")
+    check.add_argument("--local", action="store_true", help="on this machine under bubblewrap, not on briq")
+    check.set_defaults(run=_check)
+
+    # Without abbreviations, only the whole word --destroy destroys.
+    sweep = commands.add_parser("sweep", help="list this library's idle sandboxes on briq", allow_abbrev=False)
+    sweep.add_argument("--idle", type=_parse_duration, required=True, help="unused for this long: 90m, 2h, 7d")
+    sweep.add_argument("--owner", help="only those made by BriqBackend(owner=OWNER)")
+    sweep.add_argument("--destroy", action="store_true", help="destroy them; without this, nothing changes")
+    sweep.set_defaults(run=_sweep)
+    return parser
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    sandboxes = find_idle(arguments.idle, arguments.owner)
+    if not sandboxes:
+        print("No sandbox has been idle for that long.")
+        return
+    _print_table(sandboxes)
+    if arguments.destroy:
+        destroy_all(sandboxes)
+        print(f"Destroyed {len(sandboxes)}.")
+    else:
+        print("Nothing was changed. Add --destroy to destroy these.")
+
+
+def _print_table(sandboxes: list[ListedSandbox]) -> None:
+    rows = [["ID", "STATE", "OWNER", "IDLE", "COST (EUR)"]]
+    for sandbox in sandboxes:
+        cost = "-" if sandbox.cost_cents is None else f"{sandbox.cost_cents / 100:.2f}"
+        idle = _format_duration(sandbox.idle or 0)
+        rows.append([sandbox.id, sandbox.state or "-", sandbox.owner or "-", idle, cost])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
+
+
+def _parse_duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([dhms])", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number with a unit, such as 45s, 90m, 2h or 7d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def _format_duration(seconds: float) -> str:
+    for unit, length in _UNIT_SECONDS.items():
+        if seconds >= length:
+            return f"{seconds / length:.1f}{unit}"
+    return "0s"
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    backend = LocalBackend() if arguments.local else BriqBackend()
     with _step("create and set up"):
         executor = BriqExecutor(backend=backend)
     with executor:

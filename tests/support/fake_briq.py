@@ -17,10 +17,14 @@ import tempfile
 import threading
 import time
 import uuid
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
 
+from support.clock import CLOCK
+
+MISSING_IMAGE = "no-such-image"
 COVERAGE = {name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")}
 _measured_relays = set()
 
@@ -31,7 +35,11 @@ class BriqError(Exception):
     ):
         super().__init__(f"{message} ({code})")
         self.code, self.status, self.api_code, self.retry_after = code, status, api_code, retry_after
-        self.idempotency_key, self.sandbox_id = idempotency_key, sandbox_id
+        self.message, self.idempotency_key, self.sandbox_id = message, idempotency_key, sandbox_id
+
+
+def timestamp(seconds_ago=0):
+    return (datetime.now(UTC) - timedelta(seconds=seconds_ago)).isoformat().replace("+00:00", "Z")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Call:
     op: str
     arguments: dict
     time: float
+    cloud: "Cloud"
 
 
 # A fault stands between a request and the service. It gets the call, and a function that applies it.
@@ -81,6 +90,34 @@ def forbidden(call, apply):
     raise BriqError("auth", "forbidden", status=403)
 
 
+def over_spend_cap(call, apply):
+    raise BriqError("quota", "Payment required", status=402, api_code="payment_required")
+
+
+def service_unavailable(call, apply):
+    """A 503 from in front of the API, so no key stores it. For a command or a create the SDK cannot know that."""
+    code = "outcome_unknown" if call.op in ("exec", "create_sandbox") else "unavailable"
+    raise BriqError(code, "HTTP 503", status=503)
+
+
+def failed_early(call, apply):
+    """A create gets a 500 before its sandbox is made, and its key replays that."""
+    call.cloud.store_failure(call.arguments["idempotency_key"], 500)
+    return apply()
+
+
+def failed_late(call, apply):
+    """The same, after its sandbox is made."""
+    apply()
+    return failed_early(call, apply)
+
+
+def poll_failed(call, apply):
+    """A create's poll fails, so the SDK destroys the sandbox, and its key will never make another."""
+    call.cloud.destroy(apply())
+    raise BriqError("unavailable", "HTTP 503", status=503)
+
+
 def garbled(call, apply):
     return dataclasses.replace(apply(), stdout="\x00 not a reply", exit_code=0)
 
@@ -101,16 +138,20 @@ class Held:
 
 
 class Cloud:
+    """The service: its sandboxes, every request that it got, and the faults that await the next ones."""
+
     def __init__(self, machine=None, latency=0.0, max_file_bytes=100 * 2**20):
         self.make_machine = machine or ProcessMachine
         self.latency = latency
         self.max_file_bytes = max_file_bytes
         self.calls = []
         self.machines = {}  # the live ones
+        self.rows = {}  # what the listing says of each
         self.most_alive = 0
         self.clients = []
         self._by_key = {}
         self._faults = []
+        self._outage = (0, None)
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
 
@@ -122,8 +163,13 @@ class Cloud:
         """`op` is the name of an SDK method, or None for any."""
         self._faults.append([op, fault, times, skip])
 
+    def begin_outage(self, seconds, fault=service_unavailable):
+        """Every request meets the fault for that long, on the virtual clock."""
+        self._outage = (CLOCK.now() + seconds, fault)
+
     def heal(self):
         self._faults.clear()
+        self._outage = (0, None)
 
     def count(self, op=None):
         return sum(op in (None, call.op) for call in self.calls)
@@ -138,7 +184,7 @@ class Cloud:
             self.destroy(id)
 
     def request(self, op, arguments, apply):
-        call = Call(op, arguments, time.monotonic())
+        call = Call(op, arguments, CLOCK.now(), self)
         with self._lock:
             self.calls.append(call)
             fault = self._next_fault(op)
@@ -147,6 +193,8 @@ class Cloud:
         return fault(call, apply) if fault else apply()
 
     def _next_fault(self, op):
+        if CLOCK.now() < self._outage[0]:
+            return self._outage[1]
         for entry in self._faults:
             if entry[0] in (None, op) and entry[2]:
                 if not entry[3]:
@@ -155,14 +203,44 @@ class Cloud:
                 entry[3] -= 1
         return None
 
-    def create(self, key, env):
+    def create(self, key, arguments):
+        """Make a sandbox, or replay the key's first answer. The SDK destroys one that does not start."""
         with self._lock:
             if key not in self._by_key:
-                id = self._by_key[key] = f"bq_{next(self._ids):06}"
-                self.machines[id] = self.make_machine(env)
-                self.most_alive = max(self.most_alive, len(self.machines))
-            self.find(self._by_key[key])
-            return self._by_key[key]
+                self._by_key[key] = self._make(arguments)
+            answer = self._by_key[key]
+            if isinstance(answer, int):
+                raise BriqError("outcome_unknown", "internal error", status=answer, idempotency_key=key)
+            self.find(answer)
+            if arguments["image"] == MISSING_IMAGE:
+                self.destroy(answer)
+                raise BriqError("unavailable", "The sandbox is error, not running: manifest unknown")
+            return answer
+
+    def store_failure(self, key, status):
+        """Replay a 5xx for this key from now on."""
+        self._by_key[key] = status
+
+    def forget_keys(self):
+        """As briq does after a day."""
+        self._by_key.clear()
+
+    def _make(self, arguments):
+        id, env, secret_env = f"bq_{next(self._ids):06}", arguments["env"] or {}, arguments["secret_env"] or {}
+        self.machines[id] = self.make_machine(env | secret_env)
+        self.most_alive = max(self.most_alive, len(self.machines))
+        self.rows[id] = {
+            **{key: arguments[key] for key in ("name", "image", "size")},
+            "id": id,
+            "createdAt": timestamp(),
+            "lastUsedAt": None,
+            "costCentsSoFar": 0,
+            "env": env | {name: {"secret": f"SECRET_{name}"} for name in secret_env},
+        }
+        return id
+
+    def listing(self):
+        return [{**self.rows[id], "state": machine.state} for id, machine in list(self.machines.items())]
 
     def find(self, id):
         machine = self.machines.get(id)
@@ -177,6 +255,8 @@ class Cloud:
 
 
 class Briq:
+    """The SDK's sync client."""
+
     def __init__(self, cloud):
         self._cloud = cloud
         self._is_closed = False
@@ -188,9 +268,9 @@ class Briq:
         if name is not None and not (len(name) <= 32 and re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name)):
             raise BriqError("invalid_argument", "bad name", status=422)
         given = {"name": name, "size": size, "image": image, "env": env, "secret_env": secret_env, "sleep": sleep}
-        key, variables = idempotency_key or str(uuid.uuid4()), (env or {}) | (secret_env or {})
+        key = idempotency_key or str(uuid.uuid4())
         arguments = {**given, "idempotency_key": idempotency_key}
-        return Sandbox(self, self._request("create_sandbox", arguments, lambda: self._cloud.create(key, variables)))
+        return Sandbox(self, self._request("create_sandbox", arguments, lambda: self._cloud.create(key, given)))
 
     def sandbox(self, id):
         self._request("sandbox", {}, lambda: self._cloud.find(id))
@@ -206,6 +286,8 @@ class Briq:
 
 
 class Sandbox:
+    """The SDK's handle on one sandbox."""
+
     def __init__(self, client, id):
         self._client, self._cloud, self._id = client, client._cloud, id
 
@@ -252,6 +334,7 @@ class Sandbox:
         machine = self._cloud.find(self._id)
         if machine.state != "running":
             raise BriqError("unavailable", "not running", status=409)
+        self._cloud.rows[self._id]["lastUsedAt"] = timestamp()
         return machine
 
 

@@ -12,7 +12,7 @@ from .._concurrency.timer import Timer
 
 PACKAGE = Path(__file__).parent.parent
 GUEST_FOLDERS = ("_guest", "_wire")
-KERNEL_REQUIREMENTS = ("ipykernel>=6,<8", "jupyter-client>=8,<9")
+KERNEL_REQUIREMENTS = ("ipykernel>=6.29,<8", "jupyter-client>=8.6,<9")  # as in pyproject.toml
 
 
 class ReplyLost(Exception):
@@ -26,11 +26,17 @@ class SupervisorGone(Exception):
 class Sandbox(Protocol):
     """One sandbox, from before it is created until it is destroyed."""
 
-    handle: Any  # what users see as `executor.sandbox`
-    may_exist: bool
     poll_interval: float  # the least time between requests that only ask for news
     requirements: tuple[str, ...]  # what set-up must find or install
     install_hint: str  # added to an installer's failure
+
+    @property
+    def handle(self) -> Any:
+        """What users see as `executor.sandbox`."""
+
+    @property
+    def may_exist(self) -> bool:
+        """Whether there may be something to destroy."""
 
     @property
     def label(self) -> str:

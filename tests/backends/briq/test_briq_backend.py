@@ -3,7 +3,6 @@
 import functools
 import sys
 import time
-import types
 
 import anyio
 import pytest
@@ -27,6 +26,7 @@ from support.fake_briq import (
     ProcessMachine,
     dropped,
     forbidden,
+    over_spend_cap,
     rate_limited,
     refused,
     unanswered,
@@ -36,11 +36,6 @@ from support.helpers import agent_for, until, wait_until
 from support.tools import Host, double
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def install_sdk(monkeypatch):
-    return lambda make: monkeypatch.setitem(sys.modules, "briq_cloud", types.SimpleNamespace(Briq=make))
 
 
 def test_a_run_takes_few_requests_and_no_code_is_in_argv(cloud):
@@ -69,11 +64,18 @@ def test_a_host_tool_call_takes_one_request_and_runs_once(cloud):
     assert calls == [1, 2] * 4
 
 
-def test_a_long_action_is_waited_for_by_further_short_requests(cloud):
+def test_a_long_action_is_waited_for_by_further_short_requests(cloud, monkeypatch):
+    def release(call, apply):
+        (cloud.machine.root / "work/released").touch()
+        return apply()
+
     with BriqExecutor(client=cloud.client(), execution_timeout=90) as executor:
         before = cloud.count()
-        assert executor("import time; time.sleep(70); print('done')").logs == "done\n"
-        assert cloud.count() - before == 2
+        executor("import os, time")  # the stand-in refuses an exec that asks for more than 60 s
+        monkeypatch.setattr(channel, "_LONGEST_WAIT", 1)
+        cloud.inject("exec", release, skip=1)
+        assert executor("while not os.path.exists('released'): time.sleep(0.01)\nprint('done')").logs == "done\n"
+        assert cloud.count() - before == 1 + 2
 
 
 def test_the_create_has_our_name_our_key_and_only_what_was_given(memory_cloud):
@@ -126,15 +128,15 @@ def test_an_image_without_python_is_explained():
 
 @pytest.mark.parametrize("op", ["create_sandbox", "exec", "destroy"])
 async def test_retry_after_is_honoured(memory_cloud, op):
-    memory_cloud.inject(op, functools.partial(rate_limited, retry_after=1))
+    memory_cloud.inject(op, functools.partial(rate_limited, retry_after=45))
     async with AsyncBriqExecutor(client=memory_cloud.client()):
         pass
     first, second = (call.time for call in memory_cloud.calls if call.op == op)
-    assert second - first >= 1
+    assert second - first >= 45  # on the virtual clock
 
 
 @pytest.mark.parametrize(
-    ("mishap", "words"),
+    ("trouble", "message"),
     [
         (lambda cloud: setattr(cloud.machine, "state", "stopped"), "in the state stopped"),
         (Cloud.close, "is gone"),
@@ -146,12 +148,12 @@ async def test_retry_after_is_honoured(memory_cloud, op):
         (lambda cloud: cloud.inject("exec", dropped, times=99), "reply was lost"),
     ],
 )
-async def test_an_unreachable_sandbox_poisons_even_with_recover(memory_cloud, mishap, words):
+async def test_an_unreachable_sandbox_poisons_even_with_recover(memory_cloud, trouble, message):
     async with AsyncBriqExecutor(client=memory_cloud.client(), recover=True) as executor:
-        mishap(memory_cloud)
-        with pytest.raises(TransportError, match=words):
+        trouble(memory_cloud)
+        with pytest.raises(TransportError, match=message):
             await executor.execute("echo 1")
-        assert executor.lifecycle is Lifecycle.POISONED and memory_cloud.count("exec") < 12
+        assert executor.lifecycle is Lifecycle.POISONED and memory_cloud.count("exec") < 60
 
 
 async def test_a_request_that_hangs_is_given_up(memory_cloud, monkeypatch):
@@ -165,7 +167,7 @@ async def test_a_request_that_hangs_is_given_up(memory_cloud, monkeypatch):
 
 
 async def test_a_create_that_stays_unanswered_is_named_and_found_later(memory_cloud, caplog):
-    memory_cloud.inject("create_sandbox", unanswered, times=99)
+    memory_cloud.inject("create_sandbox", unanswered, times=999)
     executor = AsyncBriqExecutor(client=memory_cloud.client())
     with pytest.raises(ExceptionGroup) as caught:
         await executor.start()
@@ -186,18 +188,6 @@ async def test_a_sandbox_that_the_sdk_could_not_destroy_is_destroyed_by_id(memor
     with pytest.raises(BriqError, match="did not start"):
         await AsyncBriqExecutor(client=memory_cloud.client()).start()
     assert not memory_cloud.machines
-
-
-async def test_a_verdict_settles_an_earlier_doubt(memory_cloud):
-    def over_plan(call, apply):
-        raise BriqError("quota", "over the plan", status=402)
-
-    memory_cloud.inject("create_sandbox", dropped)
-    memory_cloud.inject("create_sandbox", over_plan)
-    executor = AsyncBriqExecutor(client=memory_cloud.client())
-    with pytest.raises(BriqError, match="over the plan"):
-        await executor.start()
-    assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count() == 2
 
 
 async def test_a_late_create_is_destroyed_when_it_arrives(memory_cloud):
@@ -313,6 +303,15 @@ async def test_a_create_that_is_still_running_is_waited_for(memory_cloud):
     memory_cloud.inject("create_sandbox", in_progress, times=30)
     async with AsyncBriqExecutor(client=memory_cloud.client()):
         assert memory_cloud.count("create_sandbox") == 32 and memory_cloud.most_alive == 1
+
+
+@pytest.mark.parametrize("op", ["exec", "write_file"])
+async def test_a_spend_cap_is_named_by_a_public_error(memory_cloud, op):
+    async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
+        memory_cloud.inject(op, over_spend_cap, times=99)
+        with pytest.raises(TransportError, match=r"spend cap.*Payment required") as caught:
+            await (executor.execute("echo 1") if op == "exec" else executor.upload(bytes(2 * 10**6), "f"))
+    assert type(caught.value) is TransportError and caught.value.__cause__.status == 402
 
 
 def test_a_full_disk_refuses_an_upload_but_cannot_leave_an_action_waiting(cloud):

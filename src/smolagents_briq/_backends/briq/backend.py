@@ -1,12 +1,10 @@
-"""Sandboxes in briq's cloud: describing, creating and destroying them."""
+"""`BriqBackend`, and the sandboxes that it describes."""
 
 from __future__ import annotations
 
 import inspect
 import re
 import threading
-import time
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +12,9 @@ import smolagents
 
 from ..._concurrency.timer import Timer
 from ..protocol import KERNEL_REQUIREMENTS, check_variables
-from .sdk import Backoff, Client, code_of, make_client, was_lost, was_refused
+from .markers import OWNER_VARIABLE, check_owner, new_name
+from .provisioner import Provisioner
+from .sdk import Client
 from .transport import BriqLink
 
 
@@ -33,6 +33,7 @@ class BriqBackend:
     `client` is a sync `briq_cloud.Briq`, which is left open; without one, each executor makes and closes its
     own from `BRIQ_API_KEY`. `image` needs python3 (3.10 or later) and pip. `size` is one of briq's. `sleep` is
     the idle time before the sandbox sleeps. `env` and `secret_env` are all of the environment that goes in.
+    `owner` is a short label that `sweep` can select by.
 
     Raises `TypeError` or `ValueError` for a bad argument.
     """
@@ -46,6 +47,7 @@ class BriqBackend:
         sleep: str = DEFAULT_SLEEP,
         env: Mapping[str, str] | None = None,
         secret_env: Mapping[str, str] | None = None,
+        owner: str | None = None,
     ) -> None:
         create = getattr(client, "create_sandbox", None)
         if client is not None and (create is None or inspect.iscoroutinefunction(create)):
@@ -58,22 +60,36 @@ class BriqBackend:
             raise ValueError(f"sleep must be from '5m' to '7d' (in m, h or d) or 'never', not {sleep!r}")
         self._client = client
         self._env, self._secret_env = check_variables(env, secret_env)
-        self._options = {"image": str(image), "sleep": str(sleep)} | ({} if size is None else {"size": size})
+        if OWNER_VARIABLE in self._env | self._secret_env:
+            raise ValueError(f"{OWNER_VARIABLE} carries the owner's label. Pass owner= instead.")
+        self._owner = check_owner(owner)
+        self._options = {"image": str(image), "sleep": str(sleep)}
+        if size is not None:
+            self._options["size"] = size
 
     def __repr__(self) -> str:
-        return f"BriqBackend({', '.join(f'{name}={value!r}' for name, value in self._options.items())})"
+        shown = {**self._options, "owner": self._owner}
+        arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
+        return f"BriqBackend({arguments})"
 
     def _new_sandbox(self) -> BriqSandbox:
-        variables = {"env": self._env, "secret_env": self._secret_env}
+        env = dict(self._env)
+        if self._owner is not None:
+            env[OWNER_VARIABLE] = self._owner
+        variables = {"env": env, "secret_env": self._secret_env}
         return BriqSandbox(self._client, self._options | {name: each for name, each in variables.items() if each})
 
 
 def _is_sleep_time(sleep: object) -> bool:
     match = re.fullmatch(r"([0-9]+)([mhd])", sleep) if isinstance(sleep, str) else None
-    return 5 <= int(match[1]) * _MINUTES[match[2]] <= 7 * _MINUTES["d"] if match else sleep == "never"
+    if match is None:
+        return sleep == "never"
+    return 5 <= int(match[1]) * _MINUTES[match[2]] <= 7 * _MINUTES["d"]
 
 
 class BriqSandbox:
+    """One briq sandbox as the core sees it: a provisioner that creates and destroys it, and a transport to it."""
+
     poll_interval = 1.0
     requirements: tuple[str, ...] = (
         f"smolagents=={smolagents.__version__}",
@@ -83,70 +99,27 @@ class BriqSandbox:
     install_hint = ""
 
     def __init__(self, client: Client | None, options: Mapping[str, Any]) -> None:
-        self.handle: Any = None
-        self.may_exist = False
-        self._client = client
-        self._owns_client = client is None
-        self._options = options
-        self._name = f"smolagents-{uuid.uuid4().hex[:16]}"  # briq cannot list, so this is what people look for
-        self._key = str(uuid.uuid4())
-        self._id: str | None = None
-        self._link = BriqLink(self._name)
+        name = new_name()
+        self._provisioner = Provisioner(client, name, options)
+        self._link = BriqLink(name)
+
+    @property
+    def handle(self) -> Any:
+        return self._provisioner.handle
+
+    @property
+    def may_exist(self) -> bool:
+        return self._provisioner.may_exist
 
     @property
     def label(self) -> str:
-        return self._id or f"{self._name} (idempotency key {self._key})"
+        return self._provisioner.label
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
-        self._client = self._client or make_client()
-        backoff = Backoff(timeout)
-        while not abandoned.is_set():
-            try:
-                return self._create_once(timeout)
-            except Exception as error:
-                can_repeat = (was_refused(error) or was_lost(error)) and self._id is None
-                if not can_repeat or (delay := backoff.delay_after(error)) is None:
-                    raise
-            abandoned.wait(delay)
+        self._provisioner.create(timeout, abandoned)
 
     def destroy(self, timeout: float) -> None:
-        backoff = Backoff(timeout)
-        while self.may_exist:
-            try:
-                self._destroy_once(timeout)
-            except Exception as error:
-                if not self.may_exist or code_of(error) == "not_found":
-                    break
-                if not (was_refused(error) or was_lost(error)) or (delay := backoff.delay_after(error)) is None:
-                    raise
-                time.sleep(delay)
-        self.handle, self.may_exist = None, False
-        if self._owns_client and self._client is not None:
-            client, self._client = self._client, None
-            client.close()
+        self._provisioner.destroy(timeout)
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         return await self._link.exchange(self.handle, message, timer, max_bytes, boot)
-
-    def _create_once(self, timeout: float) -> None:
-        assert self._client is not None
-        try:
-            self.handle = self._client.create_sandbox(
-                name=self._name, idempotency_key=self._key, wait_timeout=timeout, **self._options
-            )
-        except Exception as error:
-            self._id = getattr(error, "sandbox_id", None) or self._id
-            if self._id or was_lost(error):
-                self.may_exist = True
-            elif code_of(error) not in (None, "auth") and not was_refused(error):
-                self.may_exist = False  # briq's verdict on this key, which also settles an earlier doubt
-            raise
-        self._id, self.may_exist = self.handle.id, True
-
-    def _destroy_once(self, timeout: float) -> None:
-        assert self._client is not None
-        if self._id is None:
-            self._create_once(timeout)  # the same key finds the sandbox whose answer was lost
-        assert self._id is not None
-        (self.handle or self._client.sandbox(self._id)).destroy()
-        self.may_exist = False

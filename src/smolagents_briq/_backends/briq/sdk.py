@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import importlib
-import random
-import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ..._errors import SetupError
 
-_ATTEMPTS = 8
-_FIRST_DELAY = 0.1
-_LONGEST_DELAY = 1.6
 _OR_LOCAL = "To run on this machine with no account, pass backend=LocalBackend()."
 
 
 class ExecResult(Protocol):
+    """What a command printed. `exit_code` is None if it timed out."""
+
     stdout: str
     stderr: str
     exit_code: int | None
 
 
 class RemoteSandbox(Protocol):
+    """The SDK's `Sandbox`. Every method blocks."""
+
     id: str
 
     def exec(self, command: Sequence[str], *, stdin: str | None, timeout: float) -> ExecResult: ...
@@ -32,12 +31,15 @@ class RemoteSandbox(Protocol):
 
 
 class Client(Protocol):
+    """The SDK's sync `Briq`."""
+
     def create_sandbox(self, **options: Any) -> Any: ...
     def sandbox(self, id: str) -> Any: ...
     def close(self) -> None: ...
 
 
 def make_client() -> Client:
+    """A client for the key in the environment. Raises `SetupError` if that or the SDK is missing."""
     try:
         client: Client = importlib.import_module("briq_cloud").Briq()
     except ImportError:
@@ -51,36 +53,42 @@ def make_client() -> Client:
     return client
 
 
-def code_of(error: Exception) -> str | None:
-    """A `BriqError`'s code. An injected client means that we may never have imported the class."""
+def code_of(error: BaseException | None) -> str | None:
+    """A `BriqError`'s code. With a borrowed client we may never have imported that class."""
     code = getattr(error, "code", None)
     return code if isinstance(code, str) else None
 
 
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status, if briq or a proxy answered."""
+    status = getattr(error, "status", None)
+    return status if isinstance(status, int) else None
+
+
+def retry_after(error: BaseException | None) -> float:
+    """The seconds that a rate limit asks us to wait, or 0."""
+    return getattr(error, "retry_after", None) or 0
+
+
 def was_refused(error: Exception) -> bool:
-    """Whether the request may go again as it is."""
-    return code_of(error) == "unavailable" or getattr(error, "status", None) == 429
+    """Whether briq could not take the request for now, so that it may go again as it is."""
+    return code_of(error) == "unavailable" or status_of(error) == 429
 
 
 def was_lost(error: Exception) -> bool:
+    """Whether the request may or may not have been applied."""
     return code_of(error) in ("outcome_unknown", "provider", "aborted") and not was_refused(error)
 
 
-class Backoff:
-    """Bounded retries of one request."""
+def is_temporary(error: Exception) -> bool:
+    """Whether a request that is safe to repeat is worth repeating."""
+    return was_refused(error) or was_lost(error)
 
-    def __init__(self, patience: float) -> None:
-        self._deadline = time.monotonic() + patience
-        self._attempts = 0
 
-    def delay_after(self, error: Exception) -> float | None:
-        """How long to wait before the next attempt, or None to give up."""
-        delay: float = min(_FIRST_DELAY * 2 ** min(self._attempts, _ATTEMPTS), _LONGEST_DELAY) * random.uniform(
-            0.75, 1
-        )
-        delay += getattr(error, "retry_after", None) or 0
-        # A create that briq says is still running is worth the whole deadline: it is making a sandbox.
-        is_creating = getattr(error, "api_code", None) == "idempotency_in_progress"
-        self._attempts += 1
-        has_time = time.monotonic() + delay < self._deadline
-        return delay if has_time and (is_creating or self._attempts < _ATTEMPTS) else None
+def destroy_sandbox(client: Client, sandbox_id: str, handle: RemoteSandbox | None = None) -> None:
+    """Make one attempt. A sandbox that is already gone counts as destroyed."""
+    try:
+        (handle or client.sandbox(sandbox_id)).destroy()
+    except Exception as error:
+        if code_of(error) != "not_found":
+            raise

@@ -17,9 +17,10 @@ from ..._errors import ProtocolError, Refused, SetupError, TransportError
 from ..._threads import in_thread, in_thread_if_large, in_thread_within
 from ..._wire.parsing import expect, parse_json, printable
 from ..._wire.text import DETAIL_CHARS, clip
+from ..backoff import Backoff
 from ..protocol import GUEST_FOLDERS, PACKAGE, ReplyLost, SupervisorGone
 from .relay import NOT_LISTENING, SLICE_BYTES
-from .sdk import Backoff, ExecResult, RemoteSandbox, code_of, was_lost, was_refused
+from .sdk import ExecResult, RemoteSandbox, code_of, retry_after, status_of, was_lost, was_refused
 
 T = TypeVar("T")
 
@@ -27,15 +28,14 @@ _SHORT_EXEC = 60  # above this the SDK polls, at 120 requests a minute
 _STDIN_BYTES = 749_000  # just under a million in base64
 _LARGE_PART = 16 * 2**20
 _SMALL_PART = 1_000_000  # the least that a deployment allows, which the SDK does not reveal
-_PATIENCE = 120  # with a rate limit, which is counted by the minute
+_RETRY_SECONDS = 120  # longer than a rate limit, which is counted by the minute
+_STATE_SECONDS = 5
 _SLICE = re.compile(r"([0-9]{1,12}) ([A-Za-z0-9+/=]*)\n")
 
 
-class _OverQuota(TransportError):
-    """A file is too large for this deployment, or the disk is full."""
-
-
 class BriqLink:
+    """Carries messages to the supervisor of one sandbox, and remembers where its boot put the relay."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._home = self._python = ""
@@ -72,7 +72,9 @@ class BriqLink:
         if result.exit_code is None:
             raise ReplyLost("the boot timed out")
         if result.exit_code != 0:
-            raise SetupError(f"Set-up failed. The image needs python3 (3.10 or later) and pip. {_words(result)}")
+            raise SetupError(
+                f"Set-up failed. The image needs python3 (3.10 or later) and pip. {_describe_exit(result)}"
+            )
         location, _, output = result.stdout.partition("\n")
         try:
             self._home, self._python = (expect(path, str) for path in parse_json(location[:4096].encode()))
@@ -89,7 +91,7 @@ class BriqLink:
         if result.exit_code == NOT_LISTENING:
             raise SupervisorGone
         if result.exit_code != 0:
-            raise ReplyLost(f"the relay was cut off. {_words(result)}")
+            raise ReplyLost(f"the relay was cut off. {_describe_exit(result)}")
         return result.stdout
 
     async def _spool(self, remote: RemoteSandbox, message: bytes) -> int:
@@ -99,8 +101,10 @@ class BriqLink:
             part = message[offset : offset + self._part_bytes]
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
-                await _request(remote, write, Timer(_PATIENCE))
-            except _OverQuota as error:
+                await _request(remote, write, Timer(_RETRY_SECONDS))
+            except TransportError as error:
+                if not _is_lack_of_room(error.__cause__):
+                    raise
                 if len(part) <= _SMALL_PART:
                     raise Refused(f"{error}. Send less, or free some of the sandbox's disk.") from error.__cause__
                 self._part_bytes = _SMALL_PART
@@ -113,15 +117,15 @@ async def _exec(remote: RemoteSandbox, command: list[str], stdin: str | None, ti
     seconds = min(max(timer.seconds, 1), _SHORT_EXEC)
     try:
         return await _request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timer)
-    except _OverQuota as error:
-        if getattr(error.__cause__, "status", None) is None:
+    except TransportError as error:
+        if code_of(error.__cause__) == "quota" and status_of(error.__cause__) is None:
             raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
         raise
 
 
 async def _request(remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -> T:
-    """Make one SDK call, again while briq refuses it unapplied."""
-    backoff = Backoff(_PATIENCE)
+    """Make one SDK call, and make it again for as long as briq turns it away unapplied."""
+    backoff = Backoff(_RETRY_SECONDS)
     while True:
         try:
             return await in_thread_within(timer, call)
@@ -130,19 +134,41 @@ async def _request(remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -
         except Exception as error:
             if was_lost(error):
                 raise ReplyLost(str(error)) from error
-            if not was_refused(error) or (delay := backoff.delay_after(error)) is None:
-                raise await _explain(remote, error) from error
-        await anyio.sleep(delay)
+            if status_of(error) == 409:
+                await _check_not_stopped(remote, error)
+            if not (was_refused(error) and await backoff.sleep(retry_after(error))):
+                raise TransportError(_describe_refusal(error)) from error
 
 
-async def _explain(remote: RemoteSandbox, error: Exception) -> TransportError:
-    if code_of(error) == "quota" and not was_refused(error):
-        return _OverQuota(f"briq refused the request: {error}")
-    state = "gone" if code_of(error) == "not_found" else "unreachable"
-    if code_of(error) == "unavailable":
-        with suppress(Exception), anyio.move_on_after(5):
-            state += f", in the state {(await in_thread(remote.refresh)).state}"
-    return TransportError(f"The sandbox is {state}: {error}")
+async def _check_not_stopped(remote: RemoteSandbox, refusal: Exception) -> None:
+    """A stopped sandbox refuses requests in the same way as one that is moving, but for ever."""
+    state = None
+    with suppress(Exception), anyio.move_on_after(_STATE_SECONDS):
+        state = (await in_thread(remote.refresh)).state
+    if state == "stopped":
+        raise TransportError(
+            f"The sandbox is in the state stopped, by hand or by a spend cap or empty credit: {refusal}"
+        ) from refusal
+    if state in ("destroying", "destroyed", "error"):
+        raise TransportError(f"The sandbox is gone, in the state {state}: {refusal}") from refusal
+
+
+def _describe_refusal(error: Exception) -> str:
+    if status_of(error) == 402:
+        return (
+            "briq refused the request because the key's spend cap, the credit or the plan's limit is used up. "
+            f"Raise it in briq's dashboard. briq said: {error}"
+        )
+    if code_of(error) == "not_found":
+        return f"The sandbox is gone: {error}"
+    if code_of(error) in ("quota", "auth"):
+        return f"briq refused the request: {error}"
+    return f"The sandbox is unreachable: {error}"
+
+
+def _is_lack_of_room(error: BaseException | None) -> bool:
+    """Whether a file is too large for this deployment, or the disk is full."""
+    return code_of(error) == "quota" and status_of(error) not in (402, 429)
 
 
 def _parse_slice(output: str) -> tuple[int, bytes]:
@@ -152,7 +178,7 @@ def _parse_slice(output: str) -> tuple[int, bytes]:
     raise ProtocolError("The sandbox's reply is malformed.")
 
 
-def _words(result: ExecResult) -> str:
+def _describe_exit(result: ExecResult) -> str:
     return f"Exit code {result.exit_code}: {printable(clip(result.stderr.strip(), DETAIL_CHARS))}"
 
 

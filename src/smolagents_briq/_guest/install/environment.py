@@ -15,6 +15,16 @@ from typing import Any
 _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 
 
+class _Builder(venv.EnvBuilder):
+    """Builds on the interpreter's real path. From a link's folder, a relocated build cannot find its library."""
+
+    def ensure_directories(self, env_dir: Any) -> Any:
+        context = super().ensure_directories(env_dir)
+        context.executable = os.path.realpath(context.executable)
+        context.python_dir = os.path.dirname(context.executable)
+        return context
+
+
 class Environment:
     """A private virtual environment that also sees the base interpreter's packages.
 
@@ -75,7 +85,7 @@ class Environment:
         return next(self._root.glob("lib/*/site-packages"))
 
     def _create(self) -> None:
-        venv.EnvBuilder(symlinks=True).create(self._root)
+        _Builder(symlinks=True).create(self._root)
         bases = site.getsitepackages()
         if site.ENABLE_USER_SITE:
             bases.insert(0, site.getusersitepackages())
