@@ -53,6 +53,7 @@ class ExecResult:
 @dataclasses.dataclass(frozen=True)
 class SandboxInfo:
     id: str
+    name: str | None
     state: str
 
 
@@ -155,8 +156,8 @@ class Cloud:
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
 
-    def client(self):
-        self.clients.append(Briq(self))
+    def client(self, max_connections=100):
+        self.clients.append(Briq(self, max_connections))
         return self.clients[-1]
 
     def inject(self, op, fault, *, times=1, skip=0):
@@ -242,6 +243,10 @@ class Cloud:
     def listing(self):
         return [{**self.rows[id], "state": machine.state} for id, machine in list(self.machines.items())]
 
+    def info(self, id):
+        state = self.find(id).state
+        return SandboxInfo(id, self.rows[id]["name"], state)
+
     def find(self, id):
         machine = self.machines.get(id)
         if machine is None:
@@ -257,8 +262,9 @@ class Cloud:
 class Briq:
     """The SDK's sync client."""
 
-    def __init__(self, cloud):
+    def __init__(self, cloud, max_connections):
         self._cloud = cloud
+        self._connections = threading.Semaphore(max_connections)
         self._is_closed = False
 
     def create_sandbox(
@@ -270,11 +276,11 @@ class Briq:
         given = {"name": name, "size": size, "image": image, "env": env, "secret_env": secret_env, "sleep": sleep}
         key = idempotency_key or str(uuid.uuid4())
         arguments = {**given, "idempotency_key": idempotency_key}
-        return Sandbox(self, self._request("create_sandbox", arguments, lambda: self._cloud.create(key, given)))
+        id = self._request("create_sandbox", arguments, lambda: self._cloud.create(key, given))
+        return Sandbox(self, SandboxInfo(id, name, "running"))
 
     def sandbox(self, id):
-        self._request("sandbox", {}, lambda: self._cloud.find(id))
-        return Sandbox(self, id)
+        return Sandbox(self, self._request("sandbox", {}, lambda: self._cloud.info(id)))
 
     def close(self):
         self._is_closed = True
@@ -282,14 +288,16 @@ class Briq:
     def _request(self, op, arguments, apply):
         if self._is_closed:
             raise RuntimeError("the client is closed")
-        return self._cloud.request(op, arguments, apply)
+        with self._connections:
+            return self._cloud.request(op, arguments, apply)
 
 
 class Sandbox:
     """The SDK's handle on one sandbox."""
 
-    def __init__(self, client, id):
-        self._client, self._cloud, self._id = client, client._cloud, id
+    def __init__(self, client, info):
+        self._client, self._cloud, self._id = client, client._cloud, info.id
+        self.info = info
 
     @property
     def id(self):
@@ -325,7 +333,7 @@ class Sandbox:
         self._client._request("write_file", {"path": path}, apply)
 
     def refresh(self):
-        return self._client._request("refresh", {}, lambda: SandboxInfo(self._id, self._cloud.find(self._id).state))
+        return self._client._request("refresh", {}, lambda: self._cloud.info(self._id))
 
     def destroy(self):
         self._client._request("destroy", {}, lambda: self._cloud.destroy(self._id))

@@ -1,6 +1,7 @@
 """What is sent to briq, how often, and what follows when briq says no."""
 
 import functools
+import importlib
 import sys
 import time
 
@@ -95,6 +96,10 @@ def test_our_own_client_is_closed_even_when_the_create_fails(memory_cloud, insta
     with pytest.raises(BriqError, match="forbidden"):
         BriqExecutor()
     assert [client._is_closed for client in memory_cloud.clients] == [True, True]
+
+
+def test_the_module_of_the_first_release_still_has_the_executor():
+    assert importlib.import_module("smolagents_briq.executor").BriqExecutor is BriqExecutor
 
 
 def test_a_missing_sdk_or_key_names_the_fix(install_sdk, monkeypatch):
@@ -326,13 +331,13 @@ def test_a_full_disk_refuses_an_upload_but_cannot_leave_an_action_waiting(cloud)
 
 async def test_a_reply_that_is_read_late_is_not_taken_for_an_overrun(memory_cloud, monkeypatch):
     def stale(call, apply):
-        reply = forge(status="running")(call, apply)
+        reply = forge(type="Running")(call, apply)
         time.sleep(0.3)
         return reply
 
     async with AsyncBriqExecutor(client=memory_cloud.client(), execution_timeout=0.1) as executor:
         monkeypatch.setattr(channel, "_OVERRUN", 0.1)
-        memory_cloud.inject("exec", stale, times=2)
+        memory_cloud.inject("exec", stale)
         assert (await executor.execute("echo 1")).output == "1"
 
 

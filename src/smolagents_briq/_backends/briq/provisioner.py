@@ -17,6 +17,7 @@ from typing import Any
 from ..._errors import SetupError, TransportError
 from ..._telemetry import logger
 from ..backoff import Backoff
+from .busy_client import destroy_without_queueing
 from .listing import Account
 from .sdk import (
     Client,
@@ -79,9 +80,12 @@ class Provisioner:
             try:
                 if self._id is None:
                     self._create_once(self._client, timeout)  # to learn the id
-                else:
+                    continue
+                if self._owns_client:
                     destroy_sandbox(self._client, self._id, self.handle)
-                    self.may_exist = False
+                else:
+                    destroy_without_queueing(self._client, self._id, self._name, self.handle)
+                self.may_exist = False
             except Exception as error:
                 if self.may_exist and not (self._may_pass(error) and backoff.wait(retry_after(error))):
                     raise

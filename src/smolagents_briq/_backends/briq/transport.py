@@ -19,8 +19,9 @@ from ..._wire.parsing import expect, parse_json, printable
 from ..._wire.text import DETAIL_CHARS, clip
 from ..backoff import Backoff
 from ..protocol import GUEST_FOLDERS, PACKAGE, ReplyLost, SupervisorGone
+from .busy_client import hold_connection
 from .relay import NOT_LISTENING, SLICE_BYTES
-from .sdk import ExecResult, RemoteSandbox, code_of, retry_after, status_of, was_lost, was_refused
+from .sdk import ExecResult, RemoteSandbox, code_of, is_temporary, retry_after, status_of, was_lost
 
 T = TypeVar("T")
 
@@ -41,11 +42,13 @@ class BriqLink:
         self._home = self._python = ""
         self._number = 0
         self._part_bytes = _LARGE_PART
+        self._may_have_arrived = False  # whether an earlier attempt may have delivered the current message
 
     async def exchange(
         self, remote: RemoteSandbox, message: bytes, timer: Timer, max_bytes: int, boot: bool
     ) -> bytearray:
         self._number += 1
+        self._may_have_arrived = False
         if boot:
             output = await self._boot(remote, message, timer)
         elif len(message) <= _STDIN_BYTES:
@@ -68,7 +71,7 @@ class BriqLink:
     async def _boot(self, remote: RemoteSandbox, message: bytes, timer: Timer) -> str:
         script, files = await in_thread(_guest_sources)
         call = f"main({self._name!a}, {files}, {base64.b64encode(message).decode()!a})"
-        result = await _exec(remote, ["python3", "-"], f"{script}\n{call}\n", timer)
+        result = await self._exec(remote, ["python3", "-"], f"{script}\n{call}\n", timer)
         if result.exit_code is None:
             raise ReplyLost("the boot timed out")
         if result.exit_code != 0:
@@ -87,8 +90,10 @@ class BriqLink:
     ) -> str:
         relay = f"{self._home}/guest/_backends/briq/relay.py"
         command = [self._python, "-I", "-S", relay, verb, str(self._number), str(argument)]
-        result = await _exec(remote, command, stdin, timer)
+        result = await self._exec(remote, command, stdin, timer)
         if result.exit_code == NOT_LISTENING:
+            if self._may_have_arrived:
+                raise ReplyLost("the sandbox restarted during an outage")
             raise SupervisorGone
         if result.exit_code != 0:
             raise ReplyLost(f"the relay was cut off. {_describe_exit(result)}")
@@ -101,7 +106,7 @@ class BriqLink:
             part = message[offset : offset + self._part_bytes]
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
-                await _request(remote, write, Timer(_RETRY_SECONDS))
+                await self._request(remote, write, Timer(_RETRY_SECONDS))
             except TransportError as error:
                 if not _is_lack_of_room(error.__cause__):
                     raise
@@ -112,32 +117,37 @@ class BriqLink:
                 parts, offset = parts + 1, offset + len(part)
         return parts
 
-
-async def _exec(remote: RemoteSandbox, command: list[str], stdin: str | None, timer: Timer) -> ExecResult:
-    seconds = min(max(timer.seconds, 1), _SHORT_EXEC)
-    try:
-        return await _request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timer)
-    except TransportError as error:
-        if code_of(error.__cause__) == "quota" and status_of(error.__cause__) is None:
-            raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
-        raise
-
-
-async def _request(remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -> T:
-    """Make one SDK call, and make it again for as long as briq turns it away unapplied."""
-    backoff = Backoff(_RETRY_SECONDS)
-    while True:
+    async def _exec(self, remote: RemoteSandbox, command: list[str], stdin: str | None, timer: Timer) -> ExecResult:
+        seconds = min(max(timer.seconds, 1), _SHORT_EXEC)
         try:
-            return await in_thread_within(timer, call)
-        except TimeoutError as error:
-            raise ReplyLost(str(error)) from None
-        except Exception as error:
-            if was_lost(error):
-                raise ReplyLost(str(error)) from error
-            if status_of(error) == 409:
-                await _check_not_stopped(remote, error)
-            if not (was_refused(error) and await backoff.sleep(retry_after(error))):
-                raise TransportError(_describe_refusal(error)) from error
+            return await self._request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timer)
+        except TransportError as error:
+            if code_of(error.__cause__) == "quota" and status_of(error.__cause__) is None:
+                raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
+            raise
+
+    async def _request(self, remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -> T:
+        """Make one SDK call, and make it again for as long as briq turns it away.
+
+        The SDK cannot tell whether a command that got a 503 has run. Sending it again is safe all the same, since
+        the supervisor acts on a message only once.
+        """
+        backoff = Backoff(_RETRY_SECONDS)
+        while True:
+            try:
+                return await in_thread_within(timer, lambda: hold_connection(call))
+            except TimeoutError as error:
+                raise ReplyLost(str(error)) from None
+            except Exception as error:
+                if was_lost(error):
+                    if status_of(error) != 503:
+                        raise ReplyLost(str(error)) from error
+                    self._may_have_arrived = True
+                if status_of(error) == 409:
+                    await _check_not_stopped(remote, error)
+                if not (is_temporary(error) and await backoff.sleep(retry_after(error))):
+                    doubt = " The call may or may not have run." if self._may_have_arrived else ""
+                    raise TransportError(_describe_refusal(error) + doubt) from error
 
 
 async def _check_not_stopped(remote: RemoteSandbox, refusal: Exception) -> None:
