@@ -1,5 +1,6 @@
 """Actions that try to leave the local sandbox, aimed only at files and a server that the test made."""
 
+import contextlib
 import gc
 import json
 import os
@@ -25,8 +26,27 @@ from support.helpers import ROOT, require_bubblewrap, start_script, wait_until
 def jail():
     require_bubblewrap()
     with BriqExecutor(backend=LocalBackend(memory_mb=400), recover=True) as executor:
-        executor("import os, signal, socket, subprocess, sys")
+        executor("import contextlib, os, signal, socket, subprocess, sys")
         yield executor
+
+
+def supervisor_pid(executor):
+    """The number by which the code knows its supervisor. It is found from outside, so it is no other process's."""
+    namespace, session = executor(
+        "import os; final_answer([os.readlink('/proc/self/ns/pid'), os.getsid(0)])"
+    ).output
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            if (
+                "supervisor.server" in process.cmdline()[:4]
+                and os.readlink(f"/proc/{process.pid}/ns/pid") == namespace
+            ):
+                numbers = dict(
+                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                )
+                if int(numbers["NSsid"].split()[-1]) == session:
+                    return int(numbers["NSpid"].split()[-1])
+    raise AssertionError("the supervisor is not among this test's processes")
 
 
 def is_gone(process):
@@ -56,6 +76,8 @@ def test_the_callers_folder_home_and_environment_are_out_of_sight(tmp_path, monk
     with BriqExecutor(backend=LocalBackend(python=project / "bin/python")) as executor:
         paths = [*map(str, secrets), str(ROOT / "pyproject.toml"), str(packages / "editable.pth")]
         assert executor(f"import os; [os.path.exists(p) for p in {paths}]").output == str([False] * 4 + [True])
+        with pytest.raises(CodeError, match=r"Read-only file system|Permission denied"):
+            executor(f"open({str(packages / 'new.py')!r}, 'x')")
         assert "secret" not in executor("dict(os.environ), open('/proc/self/environ').read()").output
 
 
@@ -63,10 +85,19 @@ def test_the_callers_folder_home_and_environment_are_out_of_sight(tmp_path, monk
     "folder",
     [sys.prefix + "/bin", site.getsitepackages()[0], os.path.dirname(os.__file__), "/", "/dev", "/etc", "/usr/lib"],
 )
-def test_only_the_private_folders_are_writable(jail, folder):
+def test_the_systems_folders_are_mounted_read_only(jail, folder):
     assert jail(f"bool(os.statvfs({folder!r}).f_flag & os.ST_RDONLY)").output == "True"
-    with pytest.raises(CodeError, match=r"Read-only file system|Permission denied"):
-        jail(f"open({folder!r} + '/smolagents-briq-test', 'x')")
+
+
+def test_the_variables_apply_inside_the_sandbox_only(tmp_path):
+    require_bubblewrap()
+    # The loader of every program that has these variables writes a file, if it can reach the folder.
+    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loaded"), "LD_PRELOAD": "libm.so.6"}
+    with BriqExecutor(backend=LocalBackend(env=variables, secret_env={"KEY": "hunter2"})) as executor:
+        logs = executor("import subprocess; subprocess.run('echo $KEY; cat /proc/self/maps', shell=True)").logs
+        assert "hunter2" in logs and "/libm." in logs
+        assert not any("hunter2" in str(each.cmdline()) for each in psutil.Process().children(recursive=True))
+    assert os.listdir(tmp_path) == []
 
 
 def test_it_has_no_privileges(jail):
@@ -97,9 +128,12 @@ def test_neither_the_host_nor_the_supervisor_can_be_signalled(jail):
             jail(f"os.kill({bystander.pid}, signal.SIGTERM)")
         assert bystander.poll() is None
         bystander.kill()
-    jail("for number in (signal.SIGINT, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL): os.kill(1, number)")
+    supervisor = supervisor_pid(jail)
+    jail(f"""for number in (signal.SIGINT, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL):
+        with contextlib.suppress(PermissionError): os.kill({supervisor}, number)""")
     with pytest.raises(CodeError, match="PermissionError"):
-        jail("open('/proc/1/mem', 'rb')")
+        jail(f"open('/proc/{supervisor}/mem', 'rb')")
+    assert supervisor_pid(jail) == supervisor
 
 
 def test_memory_is_bounded(jail):

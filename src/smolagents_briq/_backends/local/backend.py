@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from ..._errors import SetupError
 from ..._limits import check_count
 from ..protocol import check_variables
+from .settings import Settings
 
 if TYPE_CHECKING:
     from ..protocol import Sandbox
@@ -40,16 +41,20 @@ class LocalBackend:
             raise ValueError(f"isolation must be 'bubblewrap' or 'none', not {isolation!r}")
         if not isinstance(network, bool):
             raise TypeError(f"network must be True or False, not {network!r}")
-        self._python = sys.executable if python is None else os.fspath(python)
-        self._network = network
-        self._env, self._secret_env = check_variables(env, secret_env)
-        self._isolation = isolation
-        self._memory_mb = check_count("memory_mb", memory_mb)
+        plain, self._secret_env = check_variables(env, secret_env)
+        self._settings = Settings(
+            python=sys.executable if python is None else os.fspath(python),
+            isolation=isolation,
+            network=network,
+            memory_mb=check_count("memory_mb", memory_mb),
+            variables=plain | self._secret_env,
+        )
 
     def __repr__(self) -> str:
+        settings = self._settings
         return (
-            f"LocalBackend(python={self._python!r}, network={self._network}, "
-            f"isolation={self._isolation!r}, memory_mb={self._memory_mb})"
+            f"LocalBackend(python={settings.python!r}, network={settings.network}, "
+            f"isolation={settings.isolation!r}, memory_mb={settings.memory_mb})"
         )
 
     def _new_sandbox(self) -> Sandbox:
@@ -57,10 +62,4 @@ class LocalBackend:
             raise SetupError("LocalBackend needs Linux or macOS. On Windows, use briq or WSL 2.")
         from .sandbox import LocalSandbox  # POSIX only
 
-        return LocalSandbox(
-            python=self._python,
-            network=self._network,
-            variables=self._env | self._secret_env,
-            is_isolated=self._isolation == "bubblewrap",
-            memory_mb=self._memory_mb,
-        )
+        return LocalSandbox(self._settings)

@@ -1,0 +1,102 @@
+"""Isolation by bubblewrap: new namespaces, and an empty root with only what the plan needs mounted in it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from ...._errors import SetupError
+from ...protocol import GUEST_FOLDERS, PACKAGE
+from . import system
+from .plan import OR_UNISOLATED, PROXY_PORT, Command, Plan, descriptor_with
+
+_ROOT = Path("/sandbox")
+_OURS = "/smolagents-briq"
+# As process 1 the supervisor cannot be stopped or killed by the code, and its exit ends everything.
+_NAMESPACES = (
+    *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"),
+    *("--as-pid-1", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"),
+)
+
+
+class Bubblewrap:
+    """Runs the guest under the system's `bwrap`."""
+
+    name = "bubblewrap"
+
+    def __init__(self) -> None:
+        program = shutil.which("bwrap") if sys.platform == "linux" else None
+        if program is None:
+            raise SetupError(
+                "The local sandbox needs bubblewrap, on Linux: `apt install bubblewrap`, or your system's "
+                f"equivalent. {OR_UNISOLATED}"
+            )
+        self._program = program
+
+    def command(self, plan: Plan, files: ExitStack) -> Command:
+        options, descriptors = list(_NAMESPACES), []
+        if _can_disable_userns(self._program):
+            options.append("--disable-userns")  # In one of its own, the code could mount a tmpfs of any size.
+        if plan.network:
+            options.append("--share-net")
+        options += _mounts(plan)
+        for path, text in system.made_up_files(plan).items():
+            descriptors.append(descriptor_with(text.encode(), files))
+            options += ["--ro-bind-data", str(descriptors[-1]), path]
+        for path in ("/proc", "/dev", "/"):
+            options += ["--remount-ro", path]
+        options += ["--chdir", str(_ROOT)]
+        # bubblewrap itself starts with no variables, since one such as LD_PRELOAD would act outside the sandbox.
+        for name, value in plan.environment(_ROOT).items():
+            options += ["--setenv", name, value]
+        descriptors.append(descriptor_with(b"".join(os.fsencode(word) + b"\0" for word in options), files))
+
+        argv, python = [self._program, "--args", str(descriptors[-1]), "--"], plan.interpreter.executable
+        if plan.proxy:
+            descriptors.append(plan.proxy.fileno())
+            argv += [python, "-IS", f"{_OURS}/_guest/proxy_port.py", str(plan.proxy.fileno()), str(PROXY_PORT)]
+        return Command([*argv, python, f"{_OURS}/_guest/__main__.py", *plan.arguments], descriptors=descriptors)
+
+    def advice(self, stderr: str) -> str:
+        if not stderr.startswith("bwrap:"):
+            return ""
+        return (
+            "bubblewrap needs unprivileged user namespaces. On Ubuntu 24.04, give it an AppArmor profile; "
+            "in Docker, relax the seccomp and AppArmor profiles (docs/backends.md has both recipes). "
+            + OR_UNISOLATED
+        )
+
+
+def _mounts(plan: Plan) -> Iterator[str]:
+    size = plan.memory_mb * 2**20
+    for folder, limit in ((str(_ROOT), size), ("/tmp", size // 4), ("/dev/shm", size // 4)):
+        yield from ("--size", str(limit), "--tmpfs", folder)
+    binds = dict.fromkeys(system.readable_paths(plan), "--ro-bind-try") | dict.fromkeys(plan.writable, "--bind")
+    for path in sorted(binds):  # A folder comes before what is in it, which it would otherwise cover.
+        yield from (binds[path], path, path)
+    for link, target in _links(plan.interpreter.executable):
+        if not any(Path(link).is_relative_to(path) for path in binds):
+            yield from ("--symlink", target, link)
+    for folder in GUEST_FOLDERS:
+        yield from ("--ro-bind", str(PACKAGE / folder), f"{_OURS}/{folder}")
+
+
+def _links(path: str) -> Iterator[tuple[str, str]]:
+    """Each step from an executable to the real file, as a link straight to that."""
+    real = os.path.realpath(path)
+    while path != real:
+        yield path, real
+        path = os.path.normpath(Path(path).parent / os.readlink(path)) if os.path.islink(path) else real
+
+
+@functools.cache
+def _can_disable_userns(program: str) -> bool:
+    """bubblewrap can from 0.8, unless it is installed setuid."""
+    usage = subprocess.run([program, "--help"], capture_output=True, timeout=30).stdout
+    return b"--disable-userns" in usage and not os.stat(program).st_mode & 0o4000

@@ -1,0 +1,26 @@
+"""No isolation: the guest is an ordinary child process in a temporary folder."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from ...protocol import PACKAGE
+from .plan import Command, Plan
+
+
+class Unisolated:
+    """Enforces nothing in a plan. The code can do whatever the user can."""
+
+    name = "none"
+
+    def command(self, plan: Plan, files: ExitStack) -> Command:
+        root = Path(tempfile.mkdtemp(prefix="smolagents-local-"))
+        argv = [plan.interpreter.executable, str(PACKAGE / "_guest" / "__main__.py"), *plan.arguments]
+        variables = {"TMPDIR": str(root / "tmp"), **replace(plan, network=True).environment(root)}
+        return Command(argv, variables, folder=root)
+
+    def advice(self, stderr: str) -> str:
+        return ""

@@ -1,0 +1,16 @@
+"""A local backend's arguments, once they have been checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What `LocalBackend` hands to each of its sandboxes. `variables` holds both `env` and `secret_env`."""
+
+    python: str
+    isolation: str
+    network: bool
+    memory_mb: int
+    variables: dict[str, str] = field(repr=False)
