@@ -78,9 +78,10 @@ def soak(session):
 
 @nox.session
 def fuzz(session):
-    """Fuzz the reply and value decoders. Arguments go to libFuzzer."""
+    """Run each target in tests/fuzz. Arguments go to libFuzzer."""
     session.install("-e", ".", "atheris", "numpy", "pandas")
-    session.run("python", "tests/fuzz/decoders.py", "-max_total_time=300", *session.posargs)
+    for target in sorted(Path("tests/fuzz").glob("*.py")):
+        session.run("python", target, "-max_total_time=300", *session.posargs)
 
 
 @nox.session

@@ -1,9 +1,10 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from smolagents_briq import BriqBackend, BriqExecutor, LocalBackend
+from smolagents_briq import BriqBackend, BriqExecutor, CommandBackend, LocalBackend
 from smolagents_briq._backends import backoff
 from smolagents_briq._backends.briq import backend as briq
 from support.clock import CLOCK
@@ -55,6 +56,8 @@ def memory_cloud(quick_retries):
 def backend_maker(kind, cloud):
     if kind == "briq":
         return lambda **options: BriqBackend(client=cloud.client(), **options)
+    if kind == "command":
+        return lambda **options: CommandBackend(["env"], python=sys.executable, **options)
     if kind == "local":
         require_bubblewrap()
         return LocalBackend
@@ -76,7 +79,7 @@ def unisolated():
     return backend_maker("none", None)
 
 
-@pytest.fixture(scope="module", params=["briq", "local"])
+@pytest.fixture(scope="module", params=["briq", "local", "command"])
 def module_backend(request):
     cloud = Cloud()
     yield backend_maker(request.param, cloud)()

@@ -3,6 +3,7 @@
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
 from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
+from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
 from ._blocking import BriqExecutor
 from ._core.lifecycle import Lifecycle
@@ -28,6 +29,7 @@ __all__ = [
     "BriqBackend",
     "BriqExecutor",
     "CodeError",
+    "CommandBackend",
     "ExecutionInterrupted",
     "ExecutionTimeout",
     "ExecutorError",

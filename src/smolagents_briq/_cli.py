@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from contextlib import contextmanager
 from ._backends.briq.backend import BriqBackend
 from ._backends.briq.listing import ListedSandbox
 from ._backends.briq.sweep import destroy_all, find_idle
+from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
+from ._backends.protocol import Backend
 from ._blocking import BriqExecutor
 from ._core.lifecycle import Lifecycle
 from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable
@@ -36,7 +39,9 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="subcommand", required=True)
 
     check = commands.add_parser("check", help="create one sandbox, try it, and destroy it")
-    check.add_argument("--local", action="store_true", help="on this machine under bubblewrap, not on briq")
+    check.add_argument("--local", action="store_true", help="on this machine, not on briq")
+    check.add_argument("--isolation", help="on this machine, under bubblewrap, landlock, auto or none")
+    check.add_argument("--command", type=shlex.split, help="behind a command, given as one argument: 'ssh worker'")
     check.set_defaults(run=_check)
 
     # Without abbreviations, only the whole word --destroy destroys.
@@ -86,12 +91,24 @@ def _format_duration(seconds: float) -> str:
     return "0s"
 
 
+def _choose_backend(arguments: argparse.Namespace) -> Backend:
+    if arguments.command is not None:
+        if arguments.local or arguments.isolation is not None:
+            raise ValueError("--command cannot go with --local or --isolation. Choose one place.")
+        return CommandBackend(arguments.command)
+    if arguments.isolation is not None:
+        return LocalBackend(isolation=arguments.isolation)
+    return LocalBackend() if arguments.local else BriqBackend()
+
+
 def _check(arguments: argparse.Namespace) -> None:
-    backend = LocalBackend() if arguments.local else BriqBackend()
+    backend = _choose_backend(arguments)
     with _step("create and set up"):
         executor = BriqExecutor(backend=backend)
     with executor:
         sandbox = executor.sandbox.id
+        if arguments.isolation == "auto":
+            print(f"The isolation in use is {executor.sandbox.isolation}.")
         with _step("state is kept between actions"):
             executor("x = 6 * 7")
             _expect(executor("x").output, "42")

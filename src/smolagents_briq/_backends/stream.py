@@ -18,7 +18,7 @@ from .._wire import framing
 from .._wire.parsing import Malformed
 from .protocol import ReplyLost
 
-_MAX_BANNER_BYTES = 2**20
+MAX_BANNER_BYTES = 2**20
 
 _transports: weakref.WeakSet[StreamTransport] = weakref.WeakSet()
 
@@ -121,7 +121,7 @@ class StreamTransport:
         _, greeting, rest = self._banner.partition(framing.GREETING)
         if greeting:
             self._banner = None
-        elif len(self._banner) > _MAX_BANNER_BYTES:
+        elif len(self._banner) > MAX_BANNER_BYTES:
             raise Malformed("it does not begin with the guest's greeting")
         return rest
 

@@ -8,10 +8,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import smolagents
-
 from ..._concurrency.timer import Timer
-from ..protocol import KERNEL_REQUIREMENTS, check_variables
+from ..protocol import check_variables
+from ..remote import REQUIREMENTS
 from .markers import OWNER_VARIABLE, check_owner, new_name
 from .provisioner import Provisioner
 from .sdk import Client
@@ -91,11 +90,7 @@ class BriqSandbox:
     """One briq sandbox as the core sees it: a provisioner that creates and destroys it, and a transport to it."""
 
     poll_interval = 1.0
-    requirements: tuple[str, ...] = (
-        f"smolagents=={smolagents.__version__}",
-        "numpy>=1.26,<3",
-        *KERNEL_REQUIREMENTS,
-    )
+    requirements: tuple[str, ...] = REQUIREMENTS
     install_hint = ""
 
     def __init__(self, client: Client | None, options: Mapping[str, Any]) -> None:

@@ -18,7 +18,8 @@ from ..._threads import in_thread, in_thread_if_large, in_thread_within
 from ..._wire.parsing import expect, parse_json, printable
 from ..._wire.text import DETAIL_CHARS, clip
 from ..backoff import Backoff
-from ..protocol import GUEST_FOLDERS, PACKAGE, ReplyLost, SupervisorGone
+from ..protocol import ReplyLost, SupervisorGone
+from ..remote import guest_files
 from .busy_client import hold_connection
 from .relay import NOT_LISTENING, SLICE_BYTES
 from .sdk import ExecResult, RemoteSandbox, code_of, is_temporary, retry_after, status_of, was_lost
@@ -195,7 +196,5 @@ def _describe_exit(result: ExecResult) -> str:
 @functools.cache
 def _guest_sources() -> tuple[str, str]:
     """The boot script, and a literal of all the guest's files."""
-    paths = [path for folder in GUEST_FOLDERS for path in (PACKAGE / folder).rglob("*.py")]
-    paths.append(Path(__file__).with_name("relay.py"))
-    files = {path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
-    return Path(__file__).with_name("boot.py").read_text("utf-8"), ascii(files)
+    boot, relay = (Path(__file__).with_name(name).read_text("utf-8") for name in ("boot.py", "relay.py"))
+    return boot, ascii(guest_files() | {"_backends/briq/relay.py": relay})

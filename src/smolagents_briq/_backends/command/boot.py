@@ -1,0 +1,67 @@
+"""Unpack the guest in a temporary folder at the far end of a command, and start it.
+
+The host types this file at Python's prompt as one line, which a terminal would cut at 4,096 characters.
+"""
+
+import json
+import os
+import shutil
+import site
+import sys
+import tempfile
+
+READY = b"\0smolagents-briq boot\0"
+HOST_VARIABLES = "SMOLAGENTS_BRIQ_HOST_VARIABLES"  # names what the command may have let through from the host
+
+
+def main(size: int) -> None:
+    if os.isatty(0):
+        sys.exit("The command gives Python a terminal, which garbles data. Leave out its -t option.")
+    if sys.version_info[:2] < (3, 10):  # noqa: UP036 (this is the far end's Python)
+        sys.exit("The Python there is older than 3.10. Name a newer one with python=.")
+    os.write(1, READY)
+    try:
+        _start(**json.loads(_read(size)))
+    except Exception as error:  # or Python would go back to its prompt
+        sys.exit("The guest could not be started: " + str(error))
+
+
+def _read(size: int) -> bytes:
+    """Read no further, since what follows is for the supervisor."""
+    data = b""
+    while len(data) < size:
+        chunk = os.read(0, size - len(data))
+        if not chunk:
+            raise EOFError("the host has hung up")
+        data += chunk
+    return data
+
+
+def _start(name: str, python: str, files: "dict[str, str]", variables: "dict[str, str]") -> None:
+    executable = shutil.which(os.path.expanduser(python or sys.executable))
+    if executable is None:
+        raise FileNotFoundError("there is no program " + repr(python))
+    executable = os.path.abspath(executable)
+    root = os.path.realpath(tempfile.mkdtemp(prefix=name + "-", dir=variables.get("TMPDIR")))
+    try:
+        os.chdir(root)
+        for path, source in files.items():
+            os.makedirs(os.path.dirname("guest/" + path), exist_ok=True)
+            with open("guest/" + path, "w", encoding="utf-8") as file:
+                file.write(source)
+        command = [executable, root + "/guest/_guest/__main__.py", "watchdog"]
+        os.execve(executable, command, {**_environment(root), **variables})
+    finally:
+        shutil.rmtree(root)
+
+
+def _environment(root: str) -> "dict[str, str]":
+    """The code gets a home of its own, and keeps the packages and the pip settings of the real one."""
+    inherited = [HOST_VARIABLES, *os.environ.get(HOST_VARIABLES, "").split()]
+    variables = {name: value for name, value in os.environ.items() if name not in inherited}
+    variables.setdefault("LANG", "C.UTF-8")
+    variables.update(HOME=root + "/home", TMPDIR=root + "/tmp", PYTHONUSERBASE=site.getuserbase())
+    for path in map(os.path.expanduser, ["~/.config/pip/pip.conf", "~/.pip/pip.conf"]):
+        if os.path.exists(path):
+            variables.setdefault("PIP_CONFIG_FILE", path)
+    return variables

@@ -1,0 +1,127 @@
+"""A running command, with its standard input and output behind a socket."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO
+
+import psutil
+
+_CHUNK_BYTES = 2**18
+_STDERR_BYTES = 2**16  # how much of its end is kept
+_TERMINATE_GRACE = 2.0
+_DRAIN_SECONDS = 0.2  # a process that the command leaves behind, such as ssh's master, may keep a pipe open
+
+_running: weakref.WeakSet[CommandProcess] = weakref.WeakSet()
+
+
+class CommandProcess:
+    """Runs a command, and copies between its pipes and `connection`, which the caller is to close.
+
+    The copying is done by threads, because Windows can neither give a child a socket nor poll a pipe.
+    Raises `OSError` if the command cannot be run.
+    """
+
+    def __init__(self, argv: list[str], variables: Mapping[str, str]) -> None:
+        self.connection, self._inner = socket.socketpair()
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                env=variables,
+                # Ctrl-C is for the host to pass on. These are the POSIX and the Windows way to keep it away.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except OSError:
+            self.connection.close()
+            self._inner.close()
+            raise
+        self._stderr = b""
+        _running.add(self)
+        self._threads = [
+            threading.Thread(target=copy, args=[pipe], name="smolagents-briq", daemon=True)
+            for copy, pipe in (
+                (self._copy_input, self._process.stdin),
+                (self._copy_output, self._process.stdout),
+                (self._keep_stderr, self._process.stderr),
+            )
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def wait(self, timeout: float) -> int | None:
+        """Return the exit status, or None if it is still running after that long."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        return self._process.returncode
+
+    def read_stderr(self) -> str:
+        """The end of what it has written there."""
+        self._threads[-1].join(_DRAIN_SECONDS)
+        return self._stderr.decode(errors="replace")
+
+    def stop(self, grace: float, timeout: float) -> None:
+        """Wait `grace` seconds for it to exit, then terminate it, then kill it. Raises `TimeoutExpired`."""
+        if self.wait(grace) is None:
+            family = self._family()
+            for member in family:
+                with suppress(psutil.Error):
+                    member.terminate()
+            psutil.wait_procs(family, min(_TERMINATE_GRACE, timeout / 2))
+            for member in family:
+                with suppress(psutil.Error):
+                    member.kill()
+            self._process.wait(timeout / 2)
+        for thread in self._threads:
+            thread.join(_DRAIN_SECONDS)
+        self._inner.close()
+
+    def release_in_child(self) -> None:
+        """Drop a forked child's copy of the input, which would keep the sandbox alive after its owner."""
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def _family(self) -> list[psutil.Process]:
+        try:
+            command = psutil.Process(self._process.pid)
+            return [command, *command.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def _copy_input(self, pipe: IO[bytes]) -> None:
+        with suppress(OSError), pipe:
+            while data := memoryview(self._inner.recv(_CHUNK_BYTES)):
+                while data:
+                    data = data[pipe.write(data) :]
+
+    def _copy_output(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while data := pipe.read(_CHUNK_BYTES):
+                with suppress(OSError):  # after the host has hung up, reading on lets the command finish
+                    self._inner.sendall(data)
+        with suppress(OSError):
+            self._inner.shutdown(socket.SHUT_RDWR)
+
+    def _keep_stderr(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while data := pipe.read(_STDERR_BYTES):
+                self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
+
+
+def _release_all_in_child() -> None:
+    for process in _running:
+        process.release_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_all_in_child)

@@ -1,0 +1,18 @@
+"""What the backends share whose sandboxes cannot see this machine's files."""
+
+from __future__ import annotations
+
+import functools
+
+import smolagents
+
+from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE
+
+REQUIREMENTS = (f"smolagents=={smolagents.__version__}", "numpy>=1.26,<3", *KERNEL_REQUIREMENTS)
+
+
+@functools.cache
+def guest_files() -> dict[str, str]:
+    """The guest's source, by each file's path in the package. It reads the disk."""
+    paths = [path for folder in GUEST_FOLDERS for path in (PACKAGE / folder).rglob("*.py")]
+    return {path.relative_to(PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
