@@ -211,7 +211,11 @@ class AsyncBriqExecutor:
         """
         _check_type("tools", tools, Mapping)
         async with self._turn("upload", content="tools"):
-            await self._toolbox.send(tools)
+            try:
+                await self._toolbox.send(tools, self.installed_packages)
+            finally:
+                installed = [*self.installed_packages, *self._toolbox.environment.installed]
+                self.installed_packages = list(dict.fromkeys(installed))
 
     async def install_packages(self, specs: Iterable[str]) -> list[str]:
         """Install what is missing of these requirements or import names, and return those that name a package.

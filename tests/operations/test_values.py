@@ -2,6 +2,7 @@ import datetime as dt
 import sys
 import zoneinfo
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from smolagents_briq import BriqExecutor, CodeError, Lifecycle, Limits, OutputLi
 from support.helpers import agent_for
 from support.values import FRAME, shape
 
-IMPORTS = "import collections, dataclasses, datetime, enum, uuid, numpy as np, pandas as pd, pydantic\n"
+IMPORTS = "import collections, dataclasses, datetime, enum, uuid, numpy as np, pandas as pd, pydantic, sympy\n"
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +57,58 @@ def test_plain_values_cross_both_ways(executor):
         ("uuid.UUID(int=1)", "00000000-0000-0000-0000-000000000001"),
         ("dataclasses.make_dataclass('D', ['x'])((1,))", {"x": (1,)}),
         ("pydantic.create_model('M', x=(int, 1))()", {"x": 1}),
+        (
+            "[sympy.Integer(3), sympy.Rational(1, 3), sympy.Float(0.1), -sympy.oo]",
+            [3, Fraction(1, 3), 0.1, float("-inf")],
+        ),
+        (
+            "[sympy.sqrt(2), 1 + sympy.I, sympy.pi.evalf(25)]",
+            [2**0.5, 1 + 1j, Decimal("3.141592653589793238462643")],
+        ),
+        ("sympy.solve(sympy.Symbol('x') - 2, dict=True), sympy.true, sympy.eye(1)", ([{"x": 2}], True, [[1]])),
+        ("sympy.FiniteSet(sympy.Tuple(1, 2)), __import__('mpmath').mpf(0.5)", ([(1, 2)], 0.5)),
+        ("{pd.Period('2020-01'): 1, pd.Interval(0, 1): 2}", {"2020-01": 1, "(0, 1]": 2}),
+        ("np.dtype('f4'), pd.CategoricalDtype()", ("float32", "category")),
+        ("__import__('array').array('i', [1])", [1]),
     ],
 )
 def test_other_values_become_their_natural_plain_ones(executor, source, plain):
-    assert shape(executor(f"{IMPORTS}final_answer({source})").output) == shape(plain)
+    assert shape(executor(f"{IMPORTS}final_answer(({source}))").output) == shape(plain)
     namespace = {"__name__": __name__}
     exec(IMPORTS, namespace)
     executor.send_variables({"sent": eval(source, namespace)})
     assert shape(executor("final_answer(sent)").output) == shape(plain)
+
+
+def test_a_tables_dtypes_come_back_as_text(executor, rich):
+    code = f"{IMPORTS}final_answer(pd.DataFrame({{'a': [1], 'b': pd.Categorical(['x'])}}).dtypes)"
+    assert executor(code).output == rich(code).output.to_dict() == {"a": "int64", "b": "category"}
+
+
+@pytest.mark.parametrize("source", ["sympy.Symbol('x') + 1", "sympy.exp(10**4)", "sympy.zoo"])
+def test_an_expression_that_is_no_number_is_refused(executor, source):
+    with pytest.raises(CodeError, match=r"is a SymPy .*Use str\(\)") as caught:
+        executor(f"{IMPORTS}final_answer({source})")
+    assert "briq" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "'x' * 70_000",
+        "[object()] * 20_000_000",
+        "range(10**30)",
+        "dict.fromkeys(range(50_000), object())",
+        "[[['x' * 1000] * 1000] * 1000] * 1000",
+        "[b'x' * 1000] * 1000 + [object()]",
+        "pd.RangeIndex(10**12)",
+    ],
+)
+def test_an_answer_far_over_the_limit_is_refused_before_it_is_read(executor, source):
+    """Reading these to the end would take hours, or meet an object that gives another error."""
+    with pytest.raises(OutputLimitError, match=r"\nOutputLimitError: The final answer is .* characters") as caught:
+        executor(f"{IMPORTS}final_answer({source})")
+    assert "briq" not in str(caught.value)
 
 
 def test_an_earlier_runs_answers_go_in(executor):
@@ -90,7 +135,7 @@ def test_a_fault_is_reported_with_its_place_and_changes_nothing(executor):
     for value, words in [
         ({"rows": loop}, r"data\['rows'\]\[1\] contains itself"),
         ([sys.__stdout__], r"data\[0\] is a TextIOWrapper.*plain data"),
-        ({pd.Period("2020-01"): 1}, r"data\[Period.*\] is a Period"),
+        ({pd.offsets.Day(): 1}, r"data\[<Day>\] is a Day"),
         (dt.time(1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")), "zone needs a date"),
         (deep, "nested more than 100"),
     ]:

@@ -1,15 +1,23 @@
 import asyncio
 import contextvars
+import dataclasses
+import json
 import sqlite3
 import sys
 import threading
+import types
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import anyio.lowlevel
 import pandas as pd
+import pydantic
 import pytest
-from smolagents import MCPClient
+import requests
+from smolagents import MCPClient, tool
 
 from smolagents_briq import (
     AsyncBriqExecutor,
@@ -79,6 +87,10 @@ class Rejected(PermissionError):
     pass
 
 
+class Refusal(requests.ConnectionError):
+    pass
+
+
 @pytest.mark.parametrize(
     ("error", "catch", "seen"),
     [
@@ -87,6 +99,14 @@ class Rejected(PermissionError):
         (FileNotFoundError(2, "Gone", "f"), "FileNotFoundError", "('FileNotFoundError', \"[Errno 2] Gone: 'f'\")"),
         (SystemExit(3), "Exception", "('SystemExit', '3')"),
         (ExceptionGroup("g", [KeyError()]), "Exception", "('ExceptionGroup', 'g (1 sub-exception)')"),
+        (requests.HTTPError("404"), "__import__('requests').HTTPError", "('HTTPError', '404')"),
+        (Refusal("no"), "__import__('requests').ConnectionError", "('Refusal', 'no')"),
+        (
+            json.JSONDecodeError("Bad", "", 0),
+            "__import__('json').JSONDecodeError",
+            "('JSONDecodeError', 'Bad: line 1 column 1 (char 0)')",
+        ),
+        (UnicodeError("x"), "ValueError", "('UnicodeError', 'x')"),
     ],
 )
 def test_an_exception_crosses_without_its_traceback(hosting, error, catch, seen):
@@ -121,6 +141,122 @@ def test_arguments_are_checked(hosting, call, words):
     with pytest.raises(CodeError, match=words):
         hosting(call)
     assert hosting("pick([2, 1], limit=None)").output == "1"
+
+
+def test_an_exception_keeps_only_the_attributes_that_its_text_shows(hosting):
+    def fetch(x):
+        raise urllib.error.HTTPError("https://host/?key=private", 404, "Not Found", {}, None)
+
+    hosting.send_tools({"host": Host(fetch)})
+    hosting("import urllib.error\ntry: host()\nexcept urllib.error.URLError as e: error = e")
+    assert (
+        hosting("error, error.code, error.reason").output
+        == "(HTTPError('HTTP Error 404: Not Found'), 404, 'Not Found')"
+    )
+    assert "private" not in hosting("vars(error), error.args").output
+    with pytest.raises(CodeError, match="came from a tool on the host, without any attribute 'url'"):
+        hosting("error.url")
+
+
+def test_an_exception_does_not_import_a_file_of_the_working_folder(hosting):
+    def fail(x):
+        raise type("Custom", (KeyError,), {"__module__": "application"})("k")
+
+    hosting.upload(b"print('ran')", "application.py")
+    hosting.send_tools({"host": Host(fail)})
+    assert "ran" not in hosting("try: host()\nexcept KeyError: pass").logs
+
+
+@tool
+def add(counts: dict[str, int], pair: tuple[int, str] = (1, "a"), rows: list[dict] = (), where: Path = "") -> str:
+    """Takes containers.
+
+    Args:
+        counts: Numbers by name.
+        pair: A number and a word.
+        rows: Dicts.
+        where: A class that smolagents calls an object.
+    """
+    return "called"
+
+
+def test_arguments_are_checked_all_the_way_down(hosting):
+    hosting.send_tools({"add": add})
+    hosting("from pathlib import Path")
+    assert hosting("add({'a': 1}, (2, 'b'), [{}], Path('p'))").output == "'called'"
+    for arguments, words in [
+        ("{'a': 'x'}", r"counts must be object of integer. At counts\['a'\]: this str is not"),
+        ("b'x'", "this bytes is not of type object"),
+        ("Path('p')", "Path is not of type object"),
+        ("{'a': 1.0}, None", "this float is not of type integer"),
+        ("{}, ('b', 2)", r"At pair\[0\]"),
+        ("{}, rows=[{}, Path('p')]", r"At rows\[1\]"),
+        ("{}, where='p'", "this str is not of type object"),
+    ]:
+        with pytest.raises(CodeError, match=words):
+            hosting(f"add({arguments})")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "minimum": 1}, "1", "0"),
+        ({"type": "string", "pattern": "^[a-z]+$"}, "'ab'", "'../ab'"),
+        ({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}, "{'n': 1}", "{}"),
+        ({"type": "string", "anyOf": [{"type": "integer"}, {"type": "null"}]}, "1", "'1'"),
+        ({"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}, "{1, 2}", "(1, 3)"),
+        ({"type": "array", "items": [{"type": "integer"}]}, "[1]", "['1']"),
+        ({"type": ["array", "string"], "items": {"type": "array", "items": True}}, "'x'", "[1]"),
+    ],
+)
+def test_any_json_schema_is_enforced(hosting, schema, good, bad):
+    checked = Host(lambda x: "called")
+    checked.inputs = {"x": {**schema, "description": "An input."}}
+    hosting.send_tools({"host": checked})
+    assert hosting(f"host(x={good})").output == "'called'"
+    with pytest.raises(CodeError, match=r"TypeError: host\(\): x must be"):
+        hosting(f"host(x={bad})")
+
+
+class Span(NamedTuple):
+    index: int
+    count: int
+
+
+@dataclasses.dataclass
+class Author:
+    name: str
+
+
+class Hit(pydantic.BaseModel):
+    title: str
+    url: pydantic.HttpUrl
+    authors: dict[str, list[Author]]
+    span: Span
+    token: str = pydantic.Field("private", exclude=True)
+
+
+@dataclasses.dataclass
+class Page:
+    items: list
+    extra: object
+
+
+def test_the_fields_of_a_result_are_attributes_and_keys(hosting):
+    hit = Hit(title="T", url="https://example.com/", authors={"main": [Author("A")]}, span=Span(3, 4))
+    page = Page([hit, pydantic.RootModel[list[Hit]]([hit])], types.SimpleNamespace(span=Span(1, 2)))
+    hosting.send_tools({"host": Host(lambda x: page)})
+    hosting("import copy, json\npage = copy.deepcopy(host())\nhit = page.items[0]\nhit.title += '!'")
+    read = "hit.title, hit['title'], hit.authors['main'][0].name, hit.span.count, page['items'][1][0].url"
+    assert hosting(f"final_answer([{read}])").output == ["T!", "T!", "A", 4, "https://example.com/"]
+    assert (
+        hosting("page.extra.span._asdict(), json.dumps(page.extra)").output
+        == """({'index': 1, 'count': 2}, '{"span": [1, 2]}')"""
+    )
+    answer = hosting("final_answer(page)").output
+    assert type(answer) is dict and answer["extra"] == {"span": (1, 2)} and "private" not in str(answer)
+    with pytest.raises(CodeError, match=r"no field 'token'. It is a dict with the keys \['title'"):
+        hosting("hit.token")
 
 
 def test_audio_is_data_and_never_a_path_on_the_host(hosting):
@@ -258,3 +394,6 @@ def test_a_numpy_array_fits_an_array_input(backend):
     with BriqExecutor(backend=backend, host_tools=["pick"], rich_values=True) as executor:
         executor.send_tools({"pick": pick})
         assert executor("import numpy; pick(numpy.array([3, 2]))").output == "2"
+        for array in ("numpy.array([0.5])", "numpy.zeros((1, 1), int)", "numpy.array(1)"):
+            with pytest.raises(CodeError, match="items must be array of integer"):
+                executor(f"pick({array})")

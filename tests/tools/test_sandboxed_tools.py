@@ -1,5 +1,6 @@
 """A tool in the sandbox gives what it gives locally, or is refused with the remedy."""
 
+import ast
 import dataclasses
 import enum
 import functools
@@ -8,6 +9,7 @@ import os
 import re
 import sqlite3
 import urllib.parse
+from decimal import Decimal
 from math import pi
 from typing import NamedTuple, Optional
 
@@ -21,6 +23,30 @@ from support.helpers import agent_for, run_script
 from support.tools import Required, Scale, closure, pick
 
 KEY = "sk-never-travels"
+TIMEOUT, RATE, IS_STRICT, CEILING, PROXY, FEE = 10, -0.1, False, float("inf"), None, Decimal("0.10")
+CALLS = 0
+
+
+@tool
+def constants(timeout: int = TIMEOUT) -> list:
+    """Uses its module's numbers.
+
+    Args:
+        timeout: Seconds.
+    """
+    return [timeout, RATE, IS_STRICT, CEILING, PROXY, FEE]
+
+
+@tool
+def counted() -> int:
+    """Changes its module's number."""
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+class Inherited(Scale):
+    name = "inherited"
 
 
 class Lazy(Scale):
@@ -255,6 +281,9 @@ def changed(instance, **attributes):
         (pick, "[pick([2, 1, 3]), pick([2, 1, 3], 'max', limit=2), pick({'items': [4]})]"),
         (helped, "helped(10)"),
         (tool(one), "one()"),
+        (constants, "constants()"),
+        (closure(3), "scale(5)"),
+        (Inherited(), "inherited(5)"),
         (default_tools.PythonInterpreterTool(), "python_interpreter('print(1); 2')"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
@@ -291,7 +320,8 @@ def test_an_async_tool_is_a_plain_function(executor):
         (FromEnvironment, "differ in home"),
         (Unbuildable, "raised KeyError"),
         (lambda: Required(2), "constructor needs k"),
-        (lambda: closure(3), "uses k"),
+        (lambda: closure("3"), "uses k, a str"),
+        (lambda: counted, "uses CALLS, which a function reassigns"),
         (counter, "closure"),
         (lambda: keyed, "uses KEY"),
         (lambda: local_import, "imports support, which is your own module"),
@@ -301,6 +331,7 @@ def test_an_async_tool_is_a_plain_function(executor):
         (default_tools.UserInputTool, "asks the user"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The tool scale reads")
 def test_it_is_refused_in_a_few_lines(executor, make, reason):
     executor.send_tools({"scale": Scale()})
     instance = make()
@@ -309,6 +340,36 @@ def test_it_is_refused_in_a_few_lines(executor, make, reason):
     text = str(caught.value)
     assert f"host_tools=[{instance.name!r}]" in text and len(text) < 400 and KEY not in text
     assert executor("scale(5)").output == "5"
+
+
+def test_one_error_names_every_tool_that_cannot_travel(executor):
+    tools = {"keyed": keyed, "one": tool(one), "scale": Scale(k=3), "local_import": local_import}
+    with pytest.raises(ValueError, match=r"(?s)uses KEY.*differ in k.*your own module") as caught:
+        executor.send_tools(tools)
+    assert "host_tools=['keyed', 'scale', 'local_import']" in str(caught.value)
+
+
+def test_a_changed_constant_travels_again(executor, monkeypatch):
+    executor.send_tools({"constants": constants})
+    monkeypatch.setitem(globals(), "RATE", 2.5)
+    executor.send_tools({"constants": constants})
+    assert executor("constants()[1]").output == "2.5"
+
+
+def test_a_file_of_many_tools_is_parsed_once(executor, tmp_path, monkeypatch):
+    source = "from smolagents import Tool\n" + inspect.getsource(Scale)
+    for n in range(20):
+        source += f"class Plain{n}(Scale):\n    name = 't{n}'\n"
+        source += f"class Own{n}(Scale):\n    name = 'u{n}'\n    def forward(self, x): return x + {n}\n"
+    (tmp_path / f"{tmp_path.name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    kinds = [each for name, each in vars(__import__(tmp_path.name)).items() if name[-1].isdigit()]
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(
+        ast, "parse", lambda text, *args, **kwargs: parsed.append(text) or parse(text, *args, **kwargs)
+    )
+    executor.send_tools({kind.name: kind() for kind in kinds})
+    assert parsed.count(source) == 1 and executor("t19(2), u19(2)").output == "(2, 21)"
 
 
 def test_a_missing_package_is_explained(make_backend):

@@ -18,7 +18,7 @@ from typing import Any, Literal, get_args
 
 from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json
 
-Op = Literal["start", "execute", "variables", "tools", "install", "upload", "download", "list", "ping"]
+Op = Literal["start", "execute", "variables", "tools", "survey", "install", "upload", "download", "list", "ping"]
 Status = Literal[
     "ok",
     "final",  # the body is the final answer
@@ -84,7 +84,7 @@ class ToolResult(Command):
 
     number: int = 0
     needs: list[Any] = field(default_factory=list)  # the packages to install before the value is decoded
-    error: list[Any] | None = None
+    error: dict[str, Any] | None = None  # from `exceptions.describe`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import os
 import socket
 import threading
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+from ..._wire import exceptions
 from ..._wire.messages import Command, ToolCall, ToolResult, unpack_command
 from ..._wire.values.decoder import Decoder
 from ..._wire.values.format import Allowance
@@ -50,7 +50,7 @@ class HostCalls:
         if not isinstance(answer, ToolResult):
             raise KeyboardInterrupt
         if answer.error:
-            raise _rebuild(*answer.error)
+            raise exceptions.rebuild(**answer.error)
         return Decoder(Allowance()).decode(answer.body)
 
     def _exchange(self, action: int | None, name: str, arguments: bytes) -> Command:
@@ -64,16 +64,3 @@ class HostCalls:
         self._calls += 1
         sockets.send(self._supervisor, ToolCall(name, id=action, body=arguments))
         return unpack_command(sockets.receive(self._supervisor))
-
-
-def _rebuild(name: str, base_name: str, message: str, *args: object) -> BaseException:
-    """An exception with the host's name and text, which its nearest built-in class catches."""
-    base: type[Exception] = getattr(builtins, base_name, Exception)
-    try:
-        error = base(*(args or [message]))
-        if name == base_name and str(error) == message:
-            return error
-    except TypeError:  # such as UnicodeDecodeError, whose arguments did not all travel
-        base = ValueError if issubclass(base, ValueError) else Exception
-    stand_in: type[Exception] = type(name, (base,), {"__str__": lambda _: message, "__module__": "builtins"})
-    return stand_in(*(args or [message]))

@@ -16,7 +16,7 @@ from .actions import Actions
 from .answers import Answers
 from .host_calls import HostCalls
 from .interrupts import interruptible
-from .tools import Tools
+from .tools import Tools, survey
 from .variables import Variables
 
 
@@ -43,6 +43,8 @@ class Requests:
         with interruptible():
             if request.op == "tools":
                 return Reply("ok", body=dump_json(self._tools.define(args["definitions"])))
+            if request.op == "survey":
+                return Reply("ok", body=dump_json(survey(**args)))
             if request.op == "variables":
                 self._variables.define(args["sizes"], request.body)
             else:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import importlib.util
 import inspect
 import json
+import os
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +38,7 @@ class Tools:
 
     def define(self, definitions: dict[str, dict[str, Any]]) -> dict[str, object]:
         """Build each tool, and report its fingerprint or why it failed. None is bound until the host says."""
+        importlib.invalidate_caches()  # Their packages may just have been installed.
         reports: dict[str, object] = {}
         for digest, definition in definitions.items():
             try:
@@ -73,6 +78,28 @@ class Tools:
         return tool
 
 
+def survey(packages: list[list[str]], variables: list[str]) -> list[list[Any]]:
+    """The version of each `[distribution, module]`, whether it is imported, and whether each variable is set."""
+    importlib.invalidate_caches()
+    return [
+        [_version_of(distribution, module) for distribution, module in packages],
+        [module in sys.modules for _, module in packages],
+        [name in os.environ for name in variables],
+    ]
+
+
+def _version_of(distribution: str, module: str) -> str | None:
+    """The version is empty if the module is here without that distribution, and None if neither is."""
+    from importlib.metadata import version  # It is slow to import, and most kernels never need it.
+
+    with suppress(ImportError):
+        return version(distribution)
+    with suppress(ImportError, ValueError):
+        if module and (spec := importlib.util.find_spec(module)) and spec.origin:
+            return ""
+    return None
+
+
 class _FunctionTool:
     """Does what smolagents' `Tool` does for a function, without the second that importing it takes."""
 
@@ -88,6 +115,9 @@ class _FunctionTool:
             if only.keys() <= self._inputs and (only or not self._inputs):
                 return self.forward(**only)
         return self.forward(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<tool {vars(self)['name']}>"
 
 
 def _stock_answer(answer: object) -> object:

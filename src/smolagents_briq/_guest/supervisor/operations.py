@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..._wire import exceptions
 from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
 from ..._wire.parsing import dump_json
 from ..._wire.text import DETAIL_CHARS, clip
@@ -96,7 +97,7 @@ class Operations:
             try:
                 self._install(job, result.needs)
             except (InstallFailed, InstallCutShort) as error:
-                return ToolResult(error=["ImportError", "ImportError", str(error)])
+                return ToolResult(error=exceptions.describe(ImportError(), str(error)))
             return result
 
         assert self._kernel is not None

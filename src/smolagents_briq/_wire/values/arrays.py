@@ -19,6 +19,7 @@ def encode(writer: Writer, array: Any) -> dict[str, Any]:
 
     writer.modules.add("numpy")
     node = {"__type__": "ndarray", "shape": list(array.shape)}
+    writer.check_size(array.size if array.dtype.kind in "OT" else array.nbytes)  # before anything is copied
     if hasattr(array, "mask") and isinstance(array, np.ma.MaskedArray):
         return {**node, "masked": writer.items([array.data, np.ma.getmaskarray(array)])}
     array = np.asarray(array)

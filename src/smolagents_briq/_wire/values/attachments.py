@@ -5,10 +5,12 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from ..parsing import Buffer, Malformed, dump_json_in_pieces, expect, parse_json
 from .format import Allowance, TooLarge
+
+_OVERSHOOT = 100_000  # An answer that is over by fewer characters is encoded, so that its exact size can be told.
 
 
 class Writer(abc.ABC):
@@ -20,6 +22,8 @@ class Writer(abc.ABC):
         self._attachments: list[Buffer] = []
         self._size = 0
         self._pixels = 0
+        self._chars = 0  # the least that the JSON being built can take
+        self._max_chars = allowance.chars
         self._path: list[object] = []
 
     @abc.abstractmethod
@@ -33,6 +37,7 @@ class Writer(abc.ABC):
         return node
 
     def items(self, values: Any) -> list[Any]:
+        self.count_chars(2 * len(values))  # Each item takes a character and a comma.
         return [self.child(index, value) for index, value in enumerate(values)]
 
     def attach(self, data: Buffer) -> int:
@@ -43,7 +48,9 @@ class Writer(abc.ABC):
     def attach_json(self, build: Callable[[], Any]) -> int:
         """Attach a part of the document, which then counts in bytes and not in characters."""
         position = len(self._attachments)
+        outer, self._chars, self._max_chars = (self._chars, self._max_chars), 0, None
         document = dump_json_in_pieces(build())
+        self._chars, self._max_chars = outer
         self.reserve(len(document))
         self._attachments.insert(position, document)  # it is read before the attachments that it mentions
         return len(document)
@@ -57,12 +64,36 @@ class Writer(abc.ABC):
         yield
         self._path.pop()  # not after an error, whose place it gives
 
+    def count_chars(self, count: int) -> None:
+        """Count JSON while it is being built, so that a value far over its limit is refused at once."""
+        self.check_chars(count)
+        self._chars += count
+
+    def check_chars(self, count: int) -> None:
+        """Raise `TooLarge` if this much more JSON would be far too much."""
+        chars = self._chars + count
+        if self._max_chars is None:
+            self.check_size(chars)
+        elif chars > self._max_chars + _OVERSHOOT:
+            self._refuse_chars(f"at least {chars:,}")
+
+    def _refuse_chars(self, count: str) -> NoReturn:
+        self._path.clear()  # The fault is with the whole value, and not with the part that came last.
+        raise TooLarge(
+            f"is {count} characters of JSON, over the limit of {self._max_chars:,} (answer_chars). "
+            "Return less, or write it to a file."
+        )
+
     def reserve(self, size: int) -> None:
+        self.check_size(size)
         self._size += size
-        if self._size > self.allowance.size:
+
+    def check_size(self, size: int) -> None:
+        """Raise `TooLarge` if this many more bytes would be too many."""
+        if self._size + size > self.allowance.size:
             limit = "transfer_bytes" if self.allowance.trusted else "value_bytes"
             raise TooLarge(
-                f"takes at least {self._size:,} bytes, over the limit of {self.allowance.size:,} ({limit}). "
+                f"takes at least {self._size + size:,} bytes, over the limit of {self.allowance.size:,} ({limit}). "
                 "Use less of it, or a file."
             )
 

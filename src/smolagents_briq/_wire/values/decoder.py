@@ -14,6 +14,7 @@ from ..parsing import Buffer, Malformed, expect, is_printable, parse_json
 from . import arrays, images, tables, zones
 from .attachments import Reader
 from .format import MAX_DEPTH, PREFIX, Allowance, distinct
+from .records import Record, Row
 
 
 class Decoder(Reader):
@@ -68,6 +69,10 @@ class Decoder(Reader):
             return _DECODERS[tag](self, node)
         if tag in _RICH_DECODERS and self.allowance.rich:
             return _RICH_DECODERS[tag](self, node)
+        if tag == "Record" and self.allowance.trusted:
+            return Record(self.value(node["data"]))
+        if tag == "Row" and self.allowance.trusted:
+            return Row.of(node["fields"], self.items(node["data"]))
         raise Malformed(f"a value of type {tag!r:.40} is not allowed")
 
 

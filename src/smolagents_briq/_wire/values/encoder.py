@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import datetime as dt
-import enum
-import sys
-import uuid
-from collections import deque
-from collections.abc import Callable, Mapping, MappingView
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePath
@@ -18,7 +13,9 @@ from typing import Any
 from ..parsing import MAX_DIGITS, dump_json_in_pieces, is_printable
 from . import arrays, images, tables, zones
 from .attachments import Writer
-from .format import MAX_DEPTH, PREFIX, Allowance, TooLarge, Unsendable, is_instance
+from .format import MAX_DEPTH, PREFIX, Allowance, Unsendable, is_instance
+from .plain import SIZED, is_pandas_list, is_series_of_dtypes, plain
+from .records import Record
 
 _INT_BOUND = 10**MAX_DIGITS
 
@@ -34,14 +31,10 @@ class Encoder(Writer):
         """Raise `Unsendable` with the place of the fault, counted from `name`."""
         try:
             document = dump_json_in_pieces(self.node(value))
-            limit = self.allowance.chars
-            if limit is None:
+            if self.allowance.chars is None:
                 self.reserve(len(document))
-            elif (chars := len(document.decode())) > limit:
-                raise TooLarge(
-                    f"is {chars:,} characters of JSON, over the limit of {limit:,} (answer_chars). "
-                    "Return less, or write it to a file."
-                )
+            elif (chars := len(document.decode())) > self.allowance.chars:
+                self._refuse_chars(f"{chars:,}")
         except Unsendable as error:
             place = name + "".join(f"[{step!r:.40}]" for step in self._path[:12])
             raise type(error)(f"{place} {error}") from None
@@ -52,6 +45,7 @@ class Encoder(Writer):
         if value is None or kind is bool or kind is float:
             return value
         if kind is str:
+            self.count_chars(len(value))
             if not (self.allowance.trusted or is_printable(value)):
                 raise Unsendable("holds a lone surrogate. Remove it, or use bytes.")
             return value
@@ -72,13 +66,18 @@ class Encoder(Writer):
         kind = type(value)
         if kind is list:
             return self.items(value)
+        if isinstance(value, (bytes, *SIZED)) or is_pandas_list(value):
+            self.check_chars(_length(value))  # before anything is copied
         if kind is dict:
+            self.count_chars(4 * len(value))
             if "__type__" not in value and all(type(key) is str for key in value):
                 return {self.node(key): self.child(key, item) for key, item in value.items()}
             pairs = [[self.child(key, key), self.child(key, item)] for key, item in value.items()]
             return {"__type__": "dict_with_complex_keys", "data": pairs}
         if kind in (tuple, set, frozenset):
             return {"__type__": kind.__name__, "data": self.items(value)}
+        if kind is bytes:
+            self.count_chars(len(value))
         if kind in _SCALAR_FIELDS:
             return {"__type__": kind.__name__, **_SCALAR_FIELDS[kind](value)}
         if kind is Fraction:
@@ -87,6 +86,12 @@ class Encoder(Writer):
             return {"__type__": "Path", "data": self.node(value.as_posix())}
         if is_instance(value, "smolagents.agent_types", "AgentType"):
             return self.node(value.to_raw())
+        if kind is Record and self.allowance.trusted:
+            return {"__type__": "Record", "data": self._compound(plain(value))}
+        if isinstance(value, tuple) and hasattr(value, "_fields") and self.allowance.trusted:
+            return {"__type__": "Row", "fields": list(value._fields), "data": self.items(value)}
+        if not self.allowance.rich and is_series_of_dtypes(value):
+            return self.node(value.to_dict())
         for module, name, encode in _RICH_ENCODERS:
             if is_instance(value, module, name):
                 if not self.allowance.rich:
@@ -95,7 +100,14 @@ class Encoder(Writer):
                         "dicts (or make the executor with rich_values=True)."
                     )
                 return encode(self, value)
-        return self.node(_plain(value))
+        return self.node(plain(value))
+
+
+def _length(value: Any) -> int:
+    try:
+        return len(value)
+    except OverflowError:  # a range
+        return 2**63
 
 
 def _time_fields(value: dt.time) -> dict[str, Any]:
@@ -127,44 +139,3 @@ _RICH_ENCODERS: list[tuple[str, str, Callable[[Writer, Any], Any]]] = [
     ("pandas", "DataFrame", tables.encode_frame),
     ("pandas", "Series", tables.encode_series),
 ]
-
-_PLAIN_FORMS: list[tuple[Any, Callable[[Any], Any]]] = [
-    (enum.Enum, lambda member: member.value),
-    (str, str.__str__),
-    (int, int.__int__),
-    (float, float.__float__),
-    ((bytes, bytearray, memoryview), bytes),
-    (uuid.UUID, str),
-    (Mapping, dict),
-    (tuple, tuple),
-    (frozenset, frozenset),
-    (set, set),
-    ((list, deque, range, MappingView), list),
-    (dt.datetime, lambda value: dt.datetime.combine(value.date(), value.timetz())),
-]
-
-
-def _plain(value: Any) -> Any:
-    """The built-in value that stands for an instance of a class which the other end may lack."""
-    pandas = sys.modules.get("pandas")
-    if pandas and (value is pandas.NA or value is pandas.NaT):
-        return None
-    if pandas and isinstance(value, (pandas.Timestamp, pandas.Timedelta)):
-        if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
-            raise Unsendable("has nanoseconds, which datetime lacks. Use .round('us') or str() of it.")
-        return value.to_pydatetime() if isinstance(value, pandas.Timestamp) else value.to_pytimedelta()
-    if pandas and isinstance(value, (pandas.Index, pandas.api.extensions.ExtensionArray)):
-        return value.tolist()
-    if is_instance(value, "numpy", "generic"):
-        return arrays.plain_scalar(value)
-    if is_instance(value, "pydantic.main", "BaseModel"):
-        return value.model_dump()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    for kind, convert in _PLAIN_FORMS:
-        if isinstance(value, kind):
-            return convert(value)
-    raise Unsendable(
-        f"is a {type(value).__name__}, which cannot cross between host and sandbox. "
-        "Use plain data instead: text, numbers, bytes, lists and dicts."
-    )

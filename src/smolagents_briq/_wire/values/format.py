@@ -37,9 +37,14 @@ class Allowance:
 class Unsendable(ValueError):
     """The value cannot cross faithfully. The text says where in it, and what to do."""
 
+    __module__ = "builtins"  # A traceback then shows the model no module of ours.
+
 
 class TooLarge(Unsendable):
-    """The value is over one of its limits."""
+    """The value is over one of its limits. A traceback names it as the error that the caller will get."""
+
+    __module__ = "builtins"
+    __qualname__ = "OutputLimitError"
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -145,6 +145,7 @@ def _encode_column(writer: Writer, column: Any) -> dict[str, Any]:
     import numpy as np
     import pandas as pd
 
+    writer.check_size(len(column))  # before anything is copied
     dtype, values = column.dtype, column.array
     if isinstance(dtype, np.dtype):
         if dtype.kind == "O":

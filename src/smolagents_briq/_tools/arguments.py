@@ -1,0 +1,59 @@
+"""Checking the arguments that untrusted code gives a host tool against the tool's `inputs`."""
+
+from __future__ import annotations
+
+import inspect
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+_AGENT_INPUTS: dict[str, dict[str, Any]] = {
+    "task": {"type": "string"},
+    "additional_args": {"type": "object", "nullable": True},
+}
+_JSON_CLASSES = (dict, list, str, int, float, bool, types.NoneType)
+
+
+def inputs_of(tool: Any) -> Mapping[str, Mapping[str, Any]]:
+    return getattr(tool, "inputs", _AGENT_INPUTS)  # An agent has no `inputs` until a manager gives it some.
+
+
+def bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name. Raises `TypeError` if they do not fit the tool."""
+    from .schemas import find_fault  # jsonschema is slow to import, and many programs have no host tool.
+
+    inputs = inputs_of(tool)
+    order = [each for each in _parameters(tool) if each in inputs] or list(inputs)
+    if len(args) > len(order):
+        raise TypeError(f"{name}() takes {len(order)} arguments ({', '.join(order)}), not {len(args)}")
+    arguments = dict(zip(order, args, strict=False))
+    for key, value in kwargs.items():
+        if key not in inputs:
+            raise TypeError(f"{name}() has no argument {key!r:.80}. It takes: {', '.join(order)}")
+        if key in arguments:
+            raise TypeError(f"{name}() got two values for {key!r}")
+        arguments[key] = value
+    hints = _type_hints(tool)
+    for key, value in arguments.items():
+        # smolagents calls any class that it does not know an "object", so only the hint can say that it is a dict.
+        objects_are_dicts = not hasattr(tool, "forward") or _names_only_json(hints.get(key))
+        if fault := find_fault(key, value, inputs[key], objects_are_dicts):
+            raise TypeError(f"{name}(): {fault}")
+    return arguments
+
+
+def _parameters(tool: Any) -> list[str]:
+    return list(inspect.signature(tool.forward).parameters) if hasattr(tool, "forward") else []
+
+
+def _type_hints(tool: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(tool.forward)
+    except (AttributeError, NameError, TypeError):  # This is an agent, or a hint names what is not imported.
+        return {}
+
+
+def _names_only_json(hint: Any) -> bool:
+    parts = typing.get_args(hint)
+    return all(map(_names_only_json, parts)) if parts else hint in _JSON_CLASSES
