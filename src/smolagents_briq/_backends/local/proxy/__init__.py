@@ -1,0 +1,1 @@
+"""The HTTP proxy through which a sandbox reaches the hosts in `LocalBackend(network=[...])`."""
