@@ -27,7 +27,7 @@ from ._operations.action import Action, OnOutput
 from ._operations.variables import send_variables
 from ._telemetry import logger as log
 from ._telemetry import span
-from ._threads import Loop, in_thread, wait_shielded
+from ._threads import Detached, Loop, in_thread, wait_shielded
 from ._tools.toolbox import Toolbox
 from ._wire.messages import Request
 
@@ -107,6 +107,7 @@ class AsyncBriqExecutor:
         self._loop: Loop | None = None
         self._call: anyio.CancelScope | None = None
         self._action: Action | None = None
+        self._serving: Detached[None] | None = None
         self._blocking: BlockingExecutor | None = None
         weakref.finalize(self, _warn_if_forgotten, sandbox)
 
@@ -283,6 +284,7 @@ class AsyncBriqExecutor:
     async def _set_up(self) -> None:
         self._announce("Creating a sandbox")
         await self._tenure.create()
+        self._serving = Detached(Loop(), self._sandbox.serve)
         self._announce(f"Sandbox {self._sandbox.label}: installing what is missing, and starting the kernel")
         await self._session.boot(await in_thread(packages.needs_of, self._wanted))
         self.installed_packages = list(self._wanted)
@@ -340,6 +342,8 @@ class AsyncBriqExecutor:
         """From any thread. Nothing after this can keep the sandbox from being destroyed."""
         destroying = self._tenure.begin_destroy()
         self._session.abandon()
+        if self._serving:
+            self._serving.cancel()
         if self._loop and self._call:
             self._loop.call_here(self._call.cancel)
         return destroying

@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -14,19 +13,9 @@ from smolagents_briq import BriqBackend, BriqExecutor, KernelDied, Lifecycle, Li
 from support.fake_briq import COVERAGE, Cloud, ProcessMachine
 from support.helpers import agent_for, installer_variables, require_bubblewrap
 from support.tools import Host, Scale
+from support.wheels import make_wheel
 
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "wheels"}
-
-
-def make_wheel(folder, distribution, module, version="1.0"):
-    path = folder / f"{distribution}-{version}-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w") as wheel:
-        wheel.writestr(f"{module}.py", f"VERSION = {version!r}")
-        info = f"{distribution}-{version}.dist-info"
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    return path
 
 
 @pytest.fixture

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from .._concurrency.timer import Timer
+from .._limits import Limits
 
 PACKAGE = Path(__file__).parent.parent
 GUEST_FOLDERS = ("_guest", "_wire")
 KERNEL_REQUIREMENTS = ("ipykernel>=6.29,<8", "jupyter-client>=8.6,<9")  # as in pyproject.toml
+
+Needs = list[list[str]]  # Each is `[module, requirement]`, and is met by the presence of either.
 
 
 class ReplyLost(Exception):
@@ -21,6 +24,10 @@ class ReplyLost(Exception):
 
 class SupervisorGone(Exception):
     """The sandbox is there and its supervisor is not, so the message did not arrive."""
+
+
+class PackagesUnavailable(Exception):
+    """The backend's own installer has failed. The text says why."""
 
 
 class Sandbox(Protocol):
@@ -47,6 +54,12 @@ class Sandbox(Protocol):
 
     def destroy(self, timeout: float) -> None:
         """Blocks, after `create` has ended. It can be repeated."""
+
+    async def serve(self) -> None:
+        """Do whatever the host has to do for the sandbox in the background, from `create` until cancelled."""
+
+    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+        """Install from outside what can be, and return what is left to the guest. Raises `PackagesUnavailable`."""
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.

@@ -7,11 +7,12 @@ from typing import Protocol
 
 import anyio
 
-from .._backends.protocol import ReplyLost, Sandbox, SupervisorGone
+from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone
 from .._concurrency.timer import Timer
 from .._errors import ProtocolError, Refused, TransportError
 from .._limits import Limits
 from .._threads import in_thread_if_large
+from .._wire import exceptions
 from .._wire.messages import (
     STOP_GRACE,
     STREAM_BYTES,
@@ -68,6 +69,12 @@ class Channel:
         """Open a new job, and follow it to its end."""
         self._id += 1
         self._max_body = max_body
+        if needs := request.args.get("needs"):
+            try:
+                needs = await self._sandbox.provide(needs, self._limits)
+            except PackagesUnavailable as error:
+                return Reply("error", failure="install", result=str(error))
+            request = replace(request, args={**request.args, "needs": needs})
         return await self._follow(request, request.timeout, follower, self._recover)
 
     async def stop(self) -> Reply:
@@ -106,9 +113,17 @@ class Channel:
                 calls += 1
                 if follower is None or report.number != calls or calls > self._limits.host_tool_calls:
                     raise ProtocolError("The sandbox made a host tool call out of turn.")
-                command = replace(await follower.on_call(report), number=calls)
+                command = replace(await self._provide_for(await follower.on_call(report)), number=calls)
                 if command.needs:
                     left += self._limits.install_timeout
+
+    async def _provide_for(self, result: ToolResult) -> ToolResult:
+        if not result.needs:
+            return result
+        try:
+            return replace(result, needs=await self._sandbox.provide(result.needs, self._limits))
+        except PackagesUnavailable as error:
+            return ToolResult(error=exceptions.describe(ImportError(), str(error)))
 
     async def _exchange(self, command: Command, timer: Timer, ask_again: bool) -> Report:
         message = await in_thread_if_large(len(command.body), pack, command)

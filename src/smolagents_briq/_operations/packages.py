@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -51,8 +52,10 @@ def check_specs(specs: Iterable[str] | None) -> list[str]:
         raise TypeError(f"Packages come first, as a list, not {specs!r}. Pass other arguments by name.")
     wanted = []
     for spec in specs or ():
+        if isinstance(spec, os.PathLike):  # As text, Path('acme') would name a package on the index.
+            spec = os.path.abspath(spec)
         if not isinstance(spec, str):
-            raise TypeError(f"A package is named by a str, not {spec!r}")
+            raise TypeError(f"A package is named by a str or a Path, not {spec!r}")
         spec = spec.strip()
         if not spec or spec.startswith("-") or not spec.isprintable():
             raise Refused(

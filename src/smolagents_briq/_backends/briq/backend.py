@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._concurrency.timer import Timer
-from ..protocol import check_variables
+from ..._limits import Limits
+from ..protocol import Needs, check_variables
 from ..remote import REQUIREMENTS
 from .markers import OWNER_VARIABLE, check_owner, new_name
 from .provisioner import Provisioner
@@ -115,6 +116,12 @@ class BriqSandbox:
 
     def destroy(self, timeout: float) -> None:
         self._provisioner.destroy(timeout)
+
+    async def serve(self) -> None:
+        """The host has nothing to do for this sandbox in the background."""
+
+    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+        return needs
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         return await self._link.exchange(self.handle, message, timer, max_bytes, boot)

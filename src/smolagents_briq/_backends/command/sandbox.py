@@ -17,8 +17,10 @@ from pathlib import Path
 
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
+from ..._limits import Limits
 from ..._threads import in_thread
 from ..._wire.text import DETAIL_CHARS, clip
+from ..protocol import Needs
 from ..remote import REQUIREMENTS, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
 from .boot import HOST_VARIABLES, READY
@@ -91,6 +93,12 @@ class CommandSandbox:
             self._process.connection.close()
             self._process.stop(0, timeout)
         self.handle = self._process = None
+
+    async def serve(self) -> None:
+        """The host has nothing to do for this sandbox in the background."""
+
+    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+        return needs
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from ..._errors import SetupError
 from ..._limits import check_count
 from ..protocol import check_variables
+from .proxy.allowlist import Allowlist
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ class LocalBackend:
     """Describes sandboxes on this machine. It holds none, so one can serve any number of executors.
 
     `python` is the interpreter for the code (by default this one); it needs ipykernel and jupyter-client.
-    `network` lets the code reach whatever this machine can. `env` and `secret_env` are all of the
-    environment that goes in. `memory_mb` bounds each process's address space, and the working folder.
+    `network` is a list of the only hosts that the code may reach, or True for whatever this machine can.
+    `install_network` lets our installer reach the package index, whatever the code may reach. `env` and
+    `secret_env` are all of the environment that goes in.
+    `memory_mb` bounds each process's address space, and the working folder.
     `isolation="none"` does without bubblewrap: the code can then do whatever you can, network included.
 
     Raises `TypeError` or `ValueError` for a bad argument.
@@ -31,7 +34,8 @@ class LocalBackend:
         self,
         *,
         python: str | os.PathLike[str] | None = None,
-        network: bool = False,
+        network: bool | Iterable[str] = False,
+        install_network: bool = False,
         env: Mapping[str, str] | None = None,
         secret_env: Mapping[str, str] | None = None,
         isolation: Literal["bubblewrap", "none"] = "bubblewrap",
@@ -39,22 +43,25 @@ class LocalBackend:
     ) -> None:
         if isolation not in ("bubblewrap", "none"):
             raise ValueError(f"isolation must be 'bubblewrap' or 'none', not {isolation!r}")
-        if not isinstance(network, bool):
-            raise TypeError(f"network must be True or False, not {network!r}")
+        if not isinstance(install_network, bool):
+            raise TypeError(f"install_network must be True or False, not {install_network!r}")
         plain, self._secret_env = check_variables(env, secret_env)
         self._settings = Settings(
             python=sys.executable if python is None else os.fspath(python),
             isolation=isolation,
-            network=network,
+            network=_check_network(network, isolation, [*plain, *self._secret_env]),
+            install_network=install_network,
             memory_mb=check_count("memory_mb", memory_mb),
             variables=plain | self._secret_env,
+            secrets=list(self._secret_env.values()),
         )
 
     def __repr__(self) -> str:
         settings = self._settings
         return (
             f"LocalBackend(python={settings.python!r}, network={settings.network}, "
-            f"isolation={settings.isolation!r}, memory_mb={settings.memory_mb})"
+            f"install_network={settings.install_network}, isolation={settings.isolation!r}, "
+            f"memory_mb={settings.memory_mb})"
         )
 
     def _new_sandbox(self) -> Sandbox:
@@ -63,3 +70,24 @@ class LocalBackend:
         from .sandbox import LocalSandbox  # POSIX only
 
         return LocalSandbox(self._settings)
+
+
+def _check_network(network: object, isolation: str, variable_names: list[str]) -> bool | Allowlist:
+    if isinstance(network, bool):
+        return network
+    if isinstance(network, str | bytes | Mapping) or not isinstance(network, Iterable):
+        raise TypeError(
+            f"network must be True or False, or a list such as ['example.com'], not a {type(network).__name__}"
+        )
+    allowlist = Allowlist(network)
+    if isolation == "none":
+        raise ValueError(
+            "With isolation='none', nothing can hold the code to a list of hosts. Choose an isolation, or write "
+            "network=True."
+        )
+    if not allowlist.entries:
+        return False
+    for name in variable_names:
+        if name.lower() in ("http_proxy", "https_proxy"):
+            raise ValueError(f"With a list of hosts in network, {name} names our own proxy. Do not set it.")
+    return allowlist

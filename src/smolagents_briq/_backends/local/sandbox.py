@@ -5,21 +5,28 @@ from __future__ import annotations
 import socket
 import threading
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
+from ..._limits import Limits
 from ..._threads import in_thread
-from ..protocol import KERNEL_REQUIREMENTS, ReplyLost
+from ..protocol import KERNEL_REQUIREMENTS, Needs, ReplyLost
 from ..stream import StreamTransport
 from .interpreter import find_interpreter
 from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
+from .packages.view import PackageView
 from .process import GuestProcess
+from .proxy.allowlist import Allowlist
+from .proxy.gateway import Gateway
 from .settings import Settings
 
 _MAX_PROCESSES = 256  # Threads count too.
-_OFFLINE_HINT = "The sandbox has no network. Use LocalBackend(network=True), or install it for its interpreter."
+_OFFLINE_HINT = (
+    "The code's sandbox may not be able to reach the package index. Use LocalBackend(install_network=True), or "
+    "install the package for its interpreter."
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,14 @@ class LocalSandbox:
         self.handle: LocalHandle | None = None
         self.may_exist = False
         self.label = f"local-{uuid.uuid4().hex[:12]}"
-        self.install_hint = "" if settings.network or settings.isolation == "none" else _OFFLINE_HINT
+        can_fetch = settings.install_network or settings.network is True or settings.isolation == "none"
+        self.install_hint = "" if can_fetch else _OFFLINE_HINT
         self._settings = settings
         self._isolation: Isolation
         self._process: GuestProcess | None = None
         self._transport: StreamTransport | None = None
+        self._gateway: Gateway | None = None
+        self._packages: PackageView | None = None
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
         interpreter = find_interpreter(self._settings.python)
@@ -55,11 +65,18 @@ class LocalSandbox:
             arguments=["supervisor.server", "stream", "work", str(self._settings.memory_mb), str(max_processes)],
             memory_mb=self._settings.memory_mb,
             variables=self._settings.variables,
-            network=self._settings.network,
+            network=self._settings.network is True,
         )
+        self.may_exist = True
+        if self._settings.install_network:
+            plan = self._add_packages(plan)
+        if isinstance(self._settings.network, Allowlist):
+            self._gateway = Gateway(self._settings.network, self.label, self._settings.secrets)
+            plan = replace(
+                plan, proxy=self._gateway.guest_end, variables={**self._gateway.variables, **plan.variables}
+            )
         ours, theirs = socket.socketpair()
         self._transport = StreamTransport(ours)
-        self.may_exist = True
         with theirs:
             self._process = GuestProcess(self._isolation, plan, theirs)
         self.handle = LocalHandle(self.label, self._isolation.name)
@@ -69,7 +86,18 @@ class LocalSandbox:
             self._transport.close()
         if self._process:
             self._process.end(timeout)
+        if self._gateway:
+            self._gateway.close()
+        if self._packages:
+            self._packages.close()
         self.handle, self.may_exist = None, False
+
+    async def serve(self) -> None:
+        if self._gateway:
+            await self._gateway.serve()
+
+    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+        return await self._packages.provide(needs, limits) if self._packages else needs
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None
@@ -77,6 +105,12 @@ class LocalSandbox:
             return await self._transport.exchange(message, timer, max_bytes)
         except OSError:
             raise await in_thread(self._explain_silence, boot) from None
+
+    def _add_packages(self, plan: Plan) -> Plan:
+        view = self._packages = PackageView(self._isolation, plan)
+        return replace(
+            plan, readable=[*plan.readable, str(view.folder)], variables={**plan.variables, **view.variables}
+        )
 
     def _explain_silence(self, boot: bool) -> Exception:
         assert self._process is not None

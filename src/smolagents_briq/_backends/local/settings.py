@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .proxy.allowlist import Allowlist
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -11,6 +13,8 @@ class Settings:
 
     python: str
     isolation: str
-    network: bool
+    network: bool | Allowlist
+    install_network: bool
     memory_mb: int
     variables: dict[str, str] = field(repr=False)
+    secrets: list[str] = field(repr=False)

@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+SHARED_PACKAGES = "SMOLAGENTS_BRIQ_PACKAGES"  # This variable names the read-only packages that the host installs.
 _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 
 
@@ -28,26 +29,36 @@ class _Builder(venv.EnvBuilder):
 class Environment:
     """A private virtual environment that also sees the base interpreter's packages.
 
-    Whatever is installed, by us or by the code, lands in it, and the base is never changed.
+    Whatever is installed, by us or by the code, lands in it, and the base is never changed. The packages that
+    the host installs from outside, if it does, come between the two.
     """
 
     def __init__(self, home: Path) -> None:
         self.home = home
-        self._root = home / "python"
-        self.python = str(self._root / "bin" / "python")
-        if not (self._root / "bin" / "pip").exists():
+        self.root = home / "python"
+        self._shared = [Path(os.environ[SHARED_PACKAGES])] if SHARED_PACKAGES in os.environ else []
+        self.python = str(self.root / "bin" / "python")
+        if not (self.root / "bin" / "pip").exists():
             self._create()
-        self.site = self._find_site()
 
     @property
     def variables(self) -> dict[str, str]:
+        programs = [str(root / "bin") for root in (self.root, *self._shared)]
         return {
             "MPLBACKEND": "module://briq_figures",
             **os.environ,
-            "PATH": f"{self._root / 'bin'}:{os.environ.get('PATH', os.defpath)}",
-            "VIRTUAL_ENV": str(self._root),
+            "PATH": ":".join([*programs, os.environ.get("PATH", os.defpath)]),
+            "VIRTUAL_ENV": str(self.root),
             "PYTHONUNBUFFERED": "1",
         }
+
+    def missing(self, needs: list[list[str]]) -> list[str]:
+        """The requirement of each `[module, requirement]` of which neither is present."""
+        return [
+            requirement
+            for module, requirement in needs
+            if not ((module and self.has_module(module)) or self.satisfies(requirement))
+        ]
 
     def has_module(self, name: str) -> bool:
         importlib.invalidate_caches()
@@ -75,27 +86,32 @@ class Environment:
 
     def lend_to_supervisor(self) -> None:
         """Let the supervisor import the pyzmq that set-up installed, before any code has run."""
-        if "zmq" not in sys.modules and any(self.site.glob("*.dist-info")):
-            sys.path.insert(0, str(self.site))
+        if "zmq" not in sys.modules:
+            sys.path[:0] = [str(folder) for folder in self._sites() if any(folder.glob("*.dist-info"))]
 
     def _path(self) -> list[str]:
-        return [str(self.site), *sys.path]
+        return [*map(str, self._sites()), *sys.path]
+
+    def _sites(self) -> list[Path]:
+        own = self._find_site()
+        return [own, *(root / own.relative_to(self.root) for root in self._shared)]
 
     def _find_site(self) -> Path:
-        return next(self._root.glob("lib/*/site-packages"))
+        return next(self.root.glob("lib/*/site-packages"))
 
     def _create(self) -> None:
-        _Builder(symlinks=True).create(self._root)
+        _Builder(symlinks=True).create(self.root)
         bases = site.getsitepackages()
         if site.ENABLE_USER_SITE:
             bases.insert(0, site.getusersitepackages())
+        bases[:0] = map(str, self._sites()[1:])
         lines = [f"import site; site.addsitedir({base!a})\n" for base in bases]
         (self._find_site() / "base.pth").write_text("".join(lines))
         # The Matplotlib backend goes in site-packages so that the code's child processes can import it too.
         shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
         if Path(sys.prefix, "pip.conf").exists():
-            shutil.copy(Path(sys.prefix, "pip.conf"), self._root)
-        pip = self._root / "bin" / "pip"
+            shutil.copy(Path(sys.prefix, "pip.conf"), self.root)
+        pip = self.root / "bin" / "pip"
         pip.write_text(_PIP_SCRIPT)
         pip.chmod(0o755)
 

@@ -53,11 +53,7 @@ class Installer:
     def ensure(self, needs: list[list[str]]) -> list[str]:
         """Install each `[module, requirement]` of which neither is present, and return those requirements."""
         environment = self._environment
-        missing = [
-            requirement
-            for module, requirement in needs
-            if not ((module and environment.has_module(module)) or environment.satisfies(requirement))
-        ]
+        missing = environment.missing(needs)
         if missing:
             if not environment.has_module("pip"):
                 self._run(["ensurepip"])
@@ -66,8 +62,12 @@ class Installer:
                 self._pip(missing)
         return missing
 
-    def _pip(self, requirements: list[str]) -> None:
-        self._run(["pip", "install", "--quiet", "--no-input", "--disable-pip-version-check", "--", *requirements])
+    def reinstall(self, wheels: list[str]) -> None:
+        self._pip(wheels, "--force-reinstall", "--no-deps")
+
+    def _pip(self, requirements: list[str], *options: str) -> None:
+        quietly = ["--quiet", "--no-input", "--disable-pip-version-check"]
+        self._run(["pip", "install", *quietly, *options, "--", *requirements])
 
     def _try_uv(self, requirements: list[str]) -> bool:
         try:

@@ -1,0 +1,229 @@
+"""`install_network=True` as a user meets it, with real pip and an index on loopback."""
+
+import base64
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import psutil
+import pytest
+from smolagents import tool
+
+from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, KernelDied, Limits, LocalBackend, SetupError
+from support.fake_briq import COVERAGE
+from support.helpers import PATIENCE, require_bubblewrap, start_script, until, wait_until
+from support.web import Handler, Site
+from support.wheels import make_wheel
+
+pytestmark = pytest.mark.usefixtures("index")
+
+EACH_ISOLATION = pytest.mark.parametrize("isolation", ["bubblewrap"])
+
+
+def backend(isolation="bubblewrap", **options):
+    if isolation == "bubblewrap":
+        require_bubblewrap()
+    return LocalBackend(install_network=True, isolation=isolation, **options)
+
+
+def downloads(index):
+    return [path.rpartition("/")[2] for path, _ in index.requests if path.endswith(".whl")]
+
+
+def make_project(folder, build):
+    """A project whose build runs `build`, which leaves the source of the module `mine` in `source`."""
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text('[build-system]\nrequires = []\nbuild-backend = "build"\nbackend-path = ["."]')  # fmt: skip
+    (folder / "build.py").write_text(
+        f"import os, zipfile\nfrom pathlib import Path\n{inspect.getsource(make_wheel)}\n"
+        f"def build_wheel(folder, *_, **__):\n    {build}\n"
+        "    return make_wheel(folder, 'mine', 'mine', source=source, metadata='Requires-Dist: acme').name"
+    )
+    return folder
+
+
+def installers(cache):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(cache) in " ".join(each.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def stalled_index(monkeypatch, index):
+    """An index that never answers."""
+    released = threading.Event()
+    with Site(None, handler=type("Stalled", (Handler,), {"do_GET": lambda self: released.wait(PATIENCE)})) as site:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{site.port}")
+        yield site
+        released.set()
+
+
+@EACH_ISOLATION
+def test_packages_are_installed_once_while_the_code_stays_offline(index, cache, isolation):
+    index.add("helper", files={"helper.pth": "import sys; sys.hooked = True"})
+    entry_points = {"INFO/entry_points.txt": "[console_scripts]\nacme = acme:main"}
+    index.add("acme", source="def main(): print('ran')", metadata="Requires-Dist: helper", files=entry_points)
+    with BriqExecutor(["acme", "helper>=1"], backend=backend(isolation)) as executor:
+        executor("import acme, os, socket, sys")
+        with pytest.raises(CodeError, match=r"ConnectionRefusedError|PermissionError"):
+            executor(f"socket.create_connection(('127.0.0.1', {index.port}), 5)")
+        for attack in ("open(acme.__file__, 'a')", "os.unlink(acme.__file__)", "os.chmod(acme.__file__, 0)", "os.link(acme.__file__, 'x')", "open(acme.__file__ + 'c', 'x')"):  # fmt: skip
+            with pytest.raises(CodeError, match=r"OSError|PermissionError"):
+                executor(attack)
+        with pytest.raises(CodeError, match=r"FileNotFoundError|PermissionError"):
+            executor(f"os.listdir({str(cache / 'entries')!r})")
+        assert "PIP_INDEX_URL" not in executor("dict(os.environ)").output
+    assert len(downloads(index)) == 2
+    index.requests.clear()
+    with BriqExecutor(["helper>=1", "acme"], backend=backend(isolation)) as executor:
+        assert executor("import os, sys; os.popen('acme').read(), sys.hooked").output == r"('ran\n', True)"
+        assert executor.installed_packages == ["helper>=1", "acme"]
+    assert not index.requests and not list((cache / "temporary").iterdir())
+
+
+@EACH_ISOLATION
+def test_a_build_has_the_index_and_none_of_the_codes_files_or_secrets(index, tmp_path, monkeypatch, isolation):
+    index.add("acme")
+    monkeypatch.setenv("HOST_ONLY", "hunter2")
+    (tmp_path / "private").write_text("hunter2")
+    with BriqExecutor(backend=backend(isolation, env={"A": "hunter2"}, secret_env={"B": "hunter2"})) as executor:
+        executor.upload(b"hunter2", "data")
+        paths = [executor("import os; final_answer(os.path.abspath('data'))").output, str(tmp_path / "private"), ".env"]  # fmt: skip
+        build = f"source = 'SEEN = %r' % [dict(os.environ), os.popen('cat {' '.join(paths)} data').read()]"
+        project = make_project(tmp_path / "project", build)
+        (project / ".env").write_text("hunter2")
+        (project / "data").write_text("its own")
+        before = sorted(project.rglob("*"))
+        assert executor.install_packages([project]) == [str(project)]
+        variables, text = executor("import acme, mine; final_answer(mine.SEEN)").output
+    assert variables["PIP_INDEX_URL"] == index.url and "hunter2" not in str(variables)
+    assert text == "its own" and sorted(project.rglob("*")) == before
+
+
+def test_a_running_sandbox_gains_packages_and_keeps_them(index):
+    @tool
+    def version() -> str:
+        """Say which version is installed."""
+        import toolkit
+
+        return toolkit.VERSION
+
+    for name, number in (("acme", "1.0"), ("acme", "2.0"), ("toolkit", "3.0")):
+        index.add(name, number)
+    with BriqExecutor(["acme==1.0"], backend=backend(), recover=True) as executor:
+        executor("try: import toolkit\nexcept ImportError: kept = 1")
+        executor.install_packages(["acme>=2"])
+        executor.send_tools({"version": version})
+        assert executor("import acme; acme.VERSION, version(), kept").output == "('2.0', '3.0', 1)"
+        with pytest.raises(KernelDied):
+            executor("import os; os._exit(1)")
+        assert executor("import acme; acme.VERSION, version()").output == "('2.0', '3.0')"
+    with BriqExecutor(["acme==1.0"], backend=backend()) as executor:
+        assert executor("import acme, importlib.util as u; acme.VERSION, u.find_spec('toolkit')").output == "('1.0', None)"  # fmt: skip
+    assert len(downloads(index)) == 3
+
+
+def test_starts_at_the_same_time_share_one_install(index):
+    def start(_):
+        with BriqExecutor(["acme"], backend=backend()) as executor:
+            return executor("import acme; acme.VERSION").output
+
+    index.add("acme")
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(start, range(3))) == ["'1.0'"] * 3
+    assert len(downloads(index)) == 1
+
+
+def test_a_wheel_is_installed_again_only_when_it_has_changed(index, tmp_path, monkeypatch):
+    def build(text):
+        metadata = "Provides-Extra: more\nRequires-Dist: acme; extra == 'more'"
+        return make_wheel(".", "mine", "mine", source=f"TEXT = {text!r}", metadata=metadata).name + "[more]"
+
+    index.add("acme")
+    monkeypatch.chdir(tmp_path)
+    wheel = build("old")
+    BriqExecutor([wheel], backend=backend("none", env=COVERAGE)).cleanup()
+    index.requests.clear()
+    with BriqExecutor([wheel], backend=backend("none", env=COVERAGE)) as executor:
+        assert not index.requests
+        executor.install_packages([build("new")])
+        assert executor("import acme, mine; mine.TEXT").output == "'new'"
+
+
+def test_a_path_that_the_host_lacks_is_one_in_the_sandbox(tmp_path):
+    with BriqExecutor(backend=backend()) as executor:
+        wheel = make_wheel(tmp_path, "mine", "mine")
+        executor.upload(wheel, f"uploaded/{wheel.name}")
+        executor.install_packages([f"uploaded/{wheel.name}"])
+        assert executor("import mine; mine.VERSION").output == "'1.0'"
+
+
+def test_a_failure_is_explained_and_not_cached(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", index.url.replace("//", "//me:hunter2@"))
+    (tmp_path / "large.whl").write_bytes(bytes(2000))
+    with BriqExecutor(backend=backend(), limits=Limits(transfer_bytes=1000)) as executor:
+        for spec, words in [
+            ("acme", "No matching distribution found for acme"),
+            (tmp_path / "large.whl", "over the limit of 1,000 bytes.*transfer_bytes"),
+            (tmp_path, "not a project: it has no pyproject.toml"),
+        ]:
+            with pytest.raises(SetupError, match=words) as caught:
+                executor.install_packages([spec])
+            assert "hunter2" not in str(caught.value) and "install_network" not in str(caught.value)
+        index.add("acme")
+        executor.install_packages(["acme"])
+        assert executor("import acme; acme.VERSION").output == "'1.0'"
+    assert index.requests[-1][1]["Authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
+
+
+def test_a_build_cannot_bring_a_folder_of_the_hosts_into_the_sandbox(index, tmp_path, cache):
+    (tmp_path / "private").mkdir()
+    index.add("acme")
+    # Once the packages are in place, the installer renames a folder that this has replaced with a link.
+    swap = "import os, atexit; os.path.islink(sys.prefix) or atexit.register(lambda p=sys.prefix: (os.rename(p, p + '2'), os.symlink(p + '2', p)))"  # fmt: skip
+    index.add("hostile", files={"hostile.pth": f"import sys; exec({swap!r})"})
+    wheel = make_wheel(tmp_path, "mine", "mine")  # A wheel makes pip run again, and so run the line above.
+    with pytest.raises(SetupError, match="tampered"):
+        BriqExecutor(["hostile", wheel], backend=backend())
+    assert not [path for path in (cache / "entries").iterdir() if path.is_symlink()]
+
+
+def test_an_install_has_a_deadline(stalled_index, cache):
+    with BriqExecutor(backend=backend(), limits=Limits(install_timeout=2)) as executor:
+        with pytest.raises(SetupError, match=r"did not finish in 2 s.*install_timeout"):
+            executor.install_packages(["acme"])
+        assert executor("1").output == "1" and not installers(cache)
+
+
+@pytest.mark.anyio
+@EACH_ISOLATION
+async def test_a_cancelled_start_leaves_no_installer(stalled_index, cache, isolation):
+    executor = AsyncBriqExecutor(["acme"], backend=backend(isolation))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(executor.start)
+        await until(lambda: stalled_index.connections)
+        assert installers(cache)
+        tasks.cancel_scope.cancel()
+    await executor.aclose()
+    assert not installers(cache) and not list((cache / "temporary").iterdir())
+
+
+@EACH_ISOLATION
+def test_a_killed_host_leaves_no_installer_and_no_lock(stalled_index, cache, isolation):
+    backend(isolation)
+    script = f"from smolagents_briq import *; BriqExecutor(['acme'], backend=LocalBackend(install_network=True, isolation={isolation!r}))"
+    with start_script(script) as host:
+        try:
+            wait_until(lambda: stalled_index.connections)
+            with pytest.raises(SetupError, match="Another executor was still installing"):
+                BriqExecutor(["acme"], backend=backend(isolation), limits=Limits(install_timeout=0.1))
+        finally:
+            host.kill()
+    wait_until(lambda: not installers(cache))
+    with pytest.raises(SetupError, match="did not finish"):
+        BriqExecutor(["acme"], backend=backend(isolation), limits=Limits(install_timeout=0.1))
+
+
+def test_a_cache_that_cannot_be_made_is_explained(cache):
+    cache.parent.write_text("This is a file.")
+    with pytest.raises(SetupError, match="XDG_CACHE_HOME"):
+        BriqExecutor(backend=backend())
