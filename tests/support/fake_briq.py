@@ -26,6 +26,10 @@ from support.clock import CLOCK
 
 MISSING_IMAGE = "no-such-image"
 COVERAGE = {name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")}
+MEASURED_RELAY = (  # coverage saves its data in os._exit
+    "import os, posix, runpy, sys; posix._exit = os._exit; del sys.argv[0]; "
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 _measured_relays = set()
 
 
@@ -390,7 +394,7 @@ class ProcessMachine:
             kind = argv[-3], argv[-1] == "0", self._has_woken_cold  # one of each is enough
             is_new = kind not in _measured_relays
             _measured_relays.add(kind)
-            return [word for word in argv if not (is_new and word == "-S")], stdin
+            return [argv[0], "-c", MEASURED_RELAY, *argv[-4:]] if is_new else argv, stdin
         script = self.root / "guest/_backends/briq/boot.py"
         self.write_file(script, stdin.encode())
         return [argv[0], str(script)], None

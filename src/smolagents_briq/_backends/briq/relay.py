@@ -3,13 +3,16 @@
     relay.py send NUMBER PARTS    the message is on stdin, or in that many spool files
     relay.py read NUMBER OFFSET   a further slice of a long reply
 
-It starts for every request, so it imports only built-in modules. It never starts a supervisor.
+It starts for every request, and Python's start and exit are most of an action's cost. So it runs from bytecode,
+imports only modules that are written in C, and exits without tidying up. It never starts a supervisor.
 """
 
 import _socket
 import binascii
-import os
 import sys
+
+if sys.platform != "win32":  # the host imports this file too, for its constants
+    import posix
 
 SLICE_BYTES = 3_000_000  # 4 MB in base64, under briq's 4 MiB capture
 NOT_LISTENING = 3
@@ -42,7 +45,7 @@ def send(number: int, message: bytes) -> None:
 def _read(number: int, offset: int) -> None:
     with open(f"spool/{number}.reply", "rb") as file:
         file.seek(offset)
-        _print_slice(os.fstat(file.fileno()).st_size, file.read(SLICE_BYTES))
+        _print_slice(posix.fstat(file.fileno()).st_size, file.read(SLICE_BYTES))
 
 
 def _print_slice(total: int, data: bytes) -> None:
@@ -54,20 +57,22 @@ def _collect(number: int, parts: int) -> bytes:
     for part in range(parts):
         with open(f"spool/{number}.{part}", "rb") as file:
             pieces.append(file.read())
-    for name in os.listdir("spool"):
+    for name in posix.listdir("spool"):
         owner = name.partition(".")[0]
         if owner.isdigit() and int(owner) <= number:
             try:  # noqa: SIM105 (importing contextlib would cost every request)
-                os.unlink(f"spool/{name}")
+                posix.unlink(f"spool/{name}")
             except FileNotFoundError:
                 pass
     return b"".join(pieces)
 
 
 if __name__ == "__main__":
-    os.chdir(os.path.dirname(__file__) + "/../../..")  # a socket's path must be short
+    posix.chdir(__file__.rpartition("/")[0])  # a socket's path must be short
     number, argument = map(int, sys.argv[2:])
     if sys.argv[1] == "read":
         _read(number, argument)
     else:
         send(number, _collect(number, argument))
+    sys.stdout.buffer.flush()
+    posix._exit(0)
