@@ -12,7 +12,7 @@ from jupyter_client.manager import KernelManager
 from smolagents import AgentLogger
 from smolagents.remote_executors import DockerExecutor, RemotePythonExecutor, _create_kernel_http
 
-from smolagents_briq import BriqExecutor, LocalBackend
+from smolagents_briq import BriqExecutor, CommandBackend, LocalBackend
 from support.fake_briq import Cloud
 
 RUN_FROM_A_FILE = """
@@ -93,6 +93,11 @@ def manner_of_0_1_0(latency=0.0):
 
 def ours_locally(**options):
     return BriqExecutor(backend=LocalBackend(), **options)
+
+
+def ours_behind_a_command(**options):
+    """Behind `env`, which adds no cost of its own and no isolation."""
+    return BriqExecutor(backend=CommandBackend(["env"], python=sys.executable), **options)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import itertools
 import os
 
 import psutil
-from baselines import docker_path, ours_locally, raw_kernel
+from baselines import docker_path, ours_behind_a_command, ours_locally, raw_kernel
 from measure import goal, in_turns, megabytes
 
 
@@ -21,7 +21,12 @@ def enter(stack, opener):
 
 def at_rest():
     with contextlib.ExitStack() as stack:  # all at once, so that they share library pages alike
-        openers = {"bare kernel": raw_kernel, "ours": ours_locally, "Docker path": docker_path}
+        openers = {
+            "bare kernel": raw_kernel,
+            "ours": ours_locally,
+            "ours behind a command": ours_behind_a_command,
+            "Docker path": docker_path,
+        }
         families = {name: enter(stack, opener)[1] for name, opener in openers.items()}
         sizes = {
             name: sum(each.memory_full_info().pss for each in family) / 2**20 for name, family in families.items()

@@ -7,7 +7,15 @@ import time
 from functools import partial
 
 import anyio
-from baselines import docker_path, manner_of_0_1_0, ours_locally, ours_on_briq, raw_kernel, stand_in
+from baselines import (
+    docker_path,
+    manner_of_0_1_0,
+    ours_behind_a_command,
+    ours_locally,
+    ours_on_briq,
+    raw_kernel,
+    stand_in,
+)
 from measure import goal, in_turns
 from smolagents import FinalAnswerTool, LocalPythonExecutor, tool
 
@@ -17,10 +25,12 @@ from support.fake_briq import Cloud
 FLOOR, DOCKER, LOCAL = "raw jupyter_client (the floor)", "smolagents' Docker path", "ours, local"
 BRIQ, BRIQ_50 = "ours, briq stand-in at 0 ms a request", "ours, briq stand-in at 50 ms a request"
 OLD, OLD_50 = "the manner of 0.1.0, stand-in at 0 ms", "the manner of 0.1.0, stand-in at 50 ms"
+COMMAND = "ours, CommandBackend behind env"
 UNISOLATED = "LocalPythonExecutor (no isolation)"
 OPENERS = {
     FLOOR: raw_kernel,
     LOCAL: ours_locally,
+    COMMAND: ours_behind_a_command,
     BRIQ: ours_on_briq,
     BRIQ_50: partial(ours_on_briq, 0.05),
     DOCKER: docker_path,
@@ -64,9 +74,12 @@ def steady():
             burst=5,
         )
         goal("local / floor", times[LOCAL] / times[FLOOR], at_most=1.25)
-        goal("briq / (floor + one exec)", times[BRIQ] / (times[FLOOR] + times[empty]), at_most=1.3)
+        goal("briq / (floor + one exec)", times[BRIQ] / (times[FLOOR] + times[empty]), at_most=0.9)
         goal("briq / Docker path", times[BRIQ] / times[DOCKER], at_most=1)
-        runs = {name: partial(three_steps, executors[name]) for name in (DOCKER, LOCAL, BRIQ, BRIQ_50, UNISOLATED)}
+        runs = {
+            name: partial(three_steps, executors[name])
+            for name in (DOCKER, LOCAL, COMMAND, BRIQ, BRIQ_50, UNISOLATED)
+        }
         times = in_turns("A further three-step run, with a tool and a variable", runs, 20)
         goal("Docker path / local", times[DOCKER] / times[LOCAL], at_least=4)
 
@@ -78,7 +91,9 @@ def start():
             executor("1 + 1")
             return time.perf_counter() - started
 
-    starts = {name: partial(first_result, OPENERS[name]) for name in (FLOOR, LOCAL, BRIQ, BRIQ_50, DOCKER, OLD)}
+    starts = {
+        name: partial(first_result, OPENERS[name]) for name in (FLOOR, LOCAL, COMMAND, BRIQ, BRIQ_50, DOCKER, OLD)
+    }
     times = in_turns("From the start to the first result, packages present", starts, 9, self_timed=True)
     goal("local / raw kernel", times[LOCAL] / times[FLOOR], at_most=1.3)
     goal("briq / raw kernel", times[BRIQ] / times[FLOOR], at_most=1.3)
