@@ -315,7 +315,7 @@ class Sandbox:
             raise BriqError("invalid_argument", "over a limit of exec")
 
         def apply():
-            result = self._running_machine().exec(argv, stdin, timeout)
+            result = self._running_machine("unavailable").exec(argv, stdin, timeout)
             if self._id not in self._cloud.machines or self._cloud.machines[self._id].state == "destroyed":
                 raise BriqError("outcome_unknown", "the machine was lost mid-command")
             if max(len(result.stdout), len(result.stderr)) > 4 * 2**20:
@@ -332,7 +332,7 @@ class Sandbox:
         def apply():
             if len(data) > self._cloud.max_file_bytes:
                 raise BriqError("quota", "the file is too large", status=413)
-            self._running_machine().write_file(path, data)
+            self._running_machine("provider").write_file(path, data)
 
         self._client._request("write_file", {"path": path}, apply)
 
@@ -342,10 +342,10 @@ class Sandbox:
     def destroy(self):
         self._client._request("destroy", {}, lambda: self._cloud.destroy(self._id))
 
-    def _running_machine(self):
+    def _running_machine(self, code):
         machine = self._cloud.find(self._id)
         if machine.state != "running":
-            raise BriqError("unavailable", "not running", status=409)
+            raise BriqError(code, "not running", status=409)
         self._cloud.rows[self._id]["lastUsedAt"] = timestamp()
         return machine
 

@@ -132,3 +132,15 @@ async def test_an_image_that_does_not_exist_takes_one_attempt(memory_cloud):
     with pytest.raises(BriqError, match="manifest unknown"):
         await executor.start()
     assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count() == 1 and not memory_cloud.machines
+
+
+@pytest.mark.parametrize("status", [301, 405])
+async def test_a_wrong_address_takes_one_attempt(memory_cloud, status):
+    def turned_away(call, apply):
+        raise BriqError("provider", f"HTTP {status}", status=status)
+
+    memory_cloud.begin_outage(999, turned_away)
+    executor = AsyncBriqExecutor(client=memory_cloud.client())
+    with pytest.raises(BriqError, match=str(status)):
+        await executor.start()
+    assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count() == 1

@@ -72,12 +72,16 @@ def retry_after(error: BaseException | None) -> float:
 
 def was_refused(error: Exception) -> bool:
     """Whether briq could not take the request for now, so that it may go again as it is."""
+    if code_of(error) == "provider":
+        return status_of(error) in (408, 409)
     return code_of(error) == "unavailable" or status_of(error) == 429
 
 
 def was_lost(error: Exception) -> bool:
     """Whether the request may or may not have been applied."""
-    return code_of(error) in ("outcome_unknown", "provider", "aborted") and not was_refused(error)
+    if code_of(error) == "provider":  # an unreadable success, unless the status is a redirect or a refusal
+        return (status_of(error) or 0) < 300
+    return code_of(error) in ("outcome_unknown", "aborted") and not was_refused(error)
 
 
 def is_temporary(error: Exception) -> bool:
