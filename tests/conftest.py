@@ -74,7 +74,7 @@ def backend(make_backend):
     return make_backend()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def unisolated():
     return backend_maker("none", None)
 

@@ -18,7 +18,7 @@ from support.helpers import agent_for
         ("import asyncio\nasync def f(): final_answer(2)\nawait f()", 2),
         ("final_answer(answer=None)", None),
         ("final_answer({})", {}),
-        ("final_answer({'answer': 3})", 3),  # as smolagents' own tool reads it
+        ("final_answer({'answer': 42})", {"answer": 42}),
         ("final_answer('語' * 11000)", "語" * 11000),
         ("final_answer('x' * 65534)", "x" * 65534),
     ],

@@ -51,6 +51,31 @@ def run_script(source, *arguments, **options):
     return stdout, stderr
 
 
+def run_as_nobody(script):
+    """The output of a script that runs as a user who is not root."""
+    require_bubblewrap()
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    if os.getuid() == 0:
+        give_up_root = "import os, smolagents_briq; os.setgid(65534); os.setuid(65534)\n"
+        command = [*_readable_by_all(), sys.executable, "-c", give_up_root + textwrap.dedent(script)]
+    env = {"PATH": os.environ["PATH"], "HOME": "/tmp"}
+    result = subprocess.run(command, capture_output=True, text=True, cwd="/", env=env, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def _readable_by_all():
+    """A prefix under which root's processes can give up root, and still read this interpreter and project."""
+    command, opened = ["bwrap", "--dev-bind", "/", "/", "--perms", "1777", "--tmpfs", "/tmp"], {Path("/tmp")}
+    for path in map(Path, (sys.base_prefix, sys.prefix, ROOT)):
+        for parent in reversed(path.parents):
+            if parent not in opened:
+                opened.add(parent)
+                command += ["--dir" if parent.stat().st_mode & 1 else "--tmpfs", parent]
+        command += ["--ro-bind", path, path]
+    return command
+
+
 def installer_variables():
     """This machine's way to its package index, which a sandbox gets only by name."""
     return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}

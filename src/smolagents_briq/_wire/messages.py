@@ -38,6 +38,7 @@ Failure = Literal[
 
 STOP_GRACE = 1.0  # seconds from the interrupt to the kill
 STREAM_BYTES = 2**20  # how much printed text waits for a host that is following it
+JUPYTER_ADDRESS = "ipc://kernel-shell"  # relative to our own folder, since a socket's path must be short
 JUPYTER_MESSAGE_TYPE = "briq_request"  # carries a `Request` from the supervisor to the kernel
 
 
@@ -117,6 +118,8 @@ class Reply(Report):
     result: str | None = None
     logs: str = ""
     kernel_lost: bool = False
+    answered_at: float = 0.0  # when `final_answer` was called, on the sandbox's monotonic clock
+    figure_bytes: int = 0  # so much of the body's end holds the figures that the action showed
 
 
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in (Request, Poll, Stop, ToolResult)}

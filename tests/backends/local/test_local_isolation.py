@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +18,7 @@ import psutil
 import pytest
 
 from smolagents_briq import BriqExecutor, CodeError, Lifecycle, LocalBackend, SetupError, TransportError, _cli
-from support.helpers import ROOT, require_bubblewrap, start_script, wait_until
+from support.helpers import ROOT, require_bubblewrap, run_as_nobody, start_script, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -157,26 +156,9 @@ def test_each_writable_folder_has_a_size(jail, folder):
     jail(f"os.remove('{folder}/fill')")
 
 
-def as_nobody():
-    """A prefix under which root's processes can give up root, and still read this interpreter and project."""
-    command, opened = ["bwrap", "--dev-bind", "/", "/", "--perms", "1777", "--tmpfs", "/tmp"], {Path("/tmp")}
-    for path in map(Path, (sys.base_prefix, sys.prefix, ROOT)):
-        for parent in reversed(path.parents):
-            if parent not in opened:
-                opened.add(parent)
-                command += ["--dir" if parent.stat().st_mode & 1 else "--tmpfs", parent]
-        command += ["--ro-bind", path, path]
-    return command
-
-
 def test_processes_are_capped_for_a_user_who_is_not_root():
-    require_bubblewrap()
     script = """
-        import os
         from smolagents_briq import BriqExecutor, LocalBackend
-        if os.getuid() == 0:
-            os.setgid(65534)
-            os.setuid(65534)
         with BriqExecutor(backend=LocalBackend()) as executor:
             executor('''import subprocess
         children = []
@@ -185,12 +167,7 @@ def test_processes_are_capped_for_a_user_who_is_not_root():
         except BlockingIOError: pass''')
             print(executor("len(children)").output)
     """
-    command = [*(as_nobody() if os.getuid() == 0 else []), sys.executable, "-c", textwrap.dedent(script)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, cwd="/", env={"PATH": os.environ["PATH"], "HOME": "/tmp"}
-    )
-    assert result.returncode == 0, result.stderr
-    assert 100 < int(result.stdout) < 256
+    assert 100 < int(run_as_nobody(script)) < 256
 
 
 @pytest.mark.parametrize("ending", ["kill -9", "cleanup"])

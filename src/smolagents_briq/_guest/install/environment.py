@@ -84,6 +84,10 @@ class Environment:
             return bool(parsed.specifier.contains(present.version, prereleases=True))
         return False
 
+    def changed_at(self) -> int:
+        """When a package was last installed or removed, by us or by the code."""
+        return max(folder.stat().st_mtime_ns for folder in self._sites() if folder.exists())
+
     def lend_to_supervisor(self) -> None:
         """Let the supervisor import the pyzmq that set-up installed, before any code has run."""
         if "zmq" not in sys.modules:

@@ -8,88 +8,110 @@ import importlib
 import inspect
 import os
 import sys
-import threading
-import time
-import traceback
-import warnings
-from concurrent.futures.thread import _WorkItem
 from contextlib import suppress
 from dataclasses import replace
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType
+from typing import Any, cast
 
 from IPython.lib.pretty import pretty
 
 from ..._wire.messages import STOP_GRACE, Reply
 from ..._wire.parsing import printable
 from ..._wire.values.format import TooLarge
-from . import coroutines, tracebacks
+from . import background, coroutines, tracebacks
 from .answers import Answers, let_answers_through
-from .interrupts import interruptible
+from .signals import Hooks, interruptible
+from .sources import Sources
 from .streams import Streams
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
 class Actions:
-    def __init__(self, shell: Any, answers: Answers) -> None:
+    """Runs each action as CPython would run a script, but in the namespace that the earlier ones have left."""
+
+    def __init__(self, shell: Any, answers: Answers, sources: Sources) -> None:
         self._shell = shell
         self._answers = answers
-        self._count = 0
+        self._sources = sources
         self._loop = asyncio.new_event_loop()  # one for all actions, so what is bound to it stays usable
         self._streams = Streams()
-        _make_plain(shell)
+        self._hooks = Hooks()
+        self._pid = os.getpid()
 
     def run(self, source: str) -> Reply:
-        self._count += 1
-        self._answers.recorded = None
+        """If the action was interrupted and has left work running, the reply asks for the kernel to be killed."""
+        self._prepare()
+        earlier_tasks = asyncio.all_tasks(self._loop)
+        work = background.begin()
+        self._answers.open_for(work)
+        reply, was_interrupted = self._attempt(source)
+        if (answer := self._answers.close()) is not None:
+            reply = Reply("final", answered_at=self._answers.recorded_at, body=answer)
+        tasks_ended = True
+        if was_interrupted or reply.status != "ok":  # or its tasks would resume in a later action
+            tasks_ended = self._cancel_tasks(but=earlier_tasks)
+        self._streams.restore()
+        if was_interrupted and not (tasks_ended and work.ends_within(STOP_GRACE / 4)):
+            return replace(reply, kernel_lost=True)
+        return reply
+
+    def _prepare(self) -> None:
         if self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         importlib.invalidate_caches()  # for what was installed or uploaded since
-        pid, recursion_limit = os.getpid(), sys.getrecursionlimit()
-        background, tasks = _background(), asyncio.all_tasks(self._loop)
+        self._shell.user_ns.pop("__warningregistry__", None)  # it goes by line numbers, which start again
+
+    def _attempt(self, source: str) -> tuple[Reply, bool]:
+        """Return how the code ended, and whether it was interrupted."""
+        recursion_limit = sys.getrecursionlimit()
         with interruptible() as interrupts:
             try:
-                value = self._evaluate(source)
-                reply = Reply("ok", result=None if value is None else printable(pretty(value)))
-                interrupts.is_open = False
+                try:
+                    self._hooks.resume()
+                    value = self._evaluate(source)
+                    reply = Reply("ok", result=None if value is None else printable(pretty(value)))
+                finally:
+                    interrupts.is_open = False
+                    sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+                    self._hooks.suspend()
             except BaseException as error:
-                interrupts.is_open = False
-                sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
-                if os.getpid() != pid:
-                    os._exit(_exit_status(error))
-                reply = Reply(
-                    "error", name=printable(type(error).__name__)[:200], result=tracebacks.describe(error)
-                )
-                if isinstance(error, TooLarge):
-                    reply = replace(reply, failure="output_limit", name="OutputLimitError")
-        if os.getpid() != pid:  # a fork that ran on to the end of the action
-            os._exit(0)
-        sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
-        was_interrupted = interrupts.arrived or reply.name == "KeyboardInterrupt"
-        if self._answers.recorded is not None:
-            reply = Reply("final", body=self._answers.recorded)
-        tasks_ended = True
-        if was_interrupted or reply.status != "ok":  # or its tasks would resume in a later action, and could answer
-            tasks_ended = self._cancel_tasks(but=tasks)
-        self._streams.restore()
-        if was_interrupted and not (tasks_ended and _settles_to(background)):
-            return replace(reply, kernel_lost=True)
-        return reply
+                if os.getpid() != self._pid:
+                    self._end_fork(error)
+                reply = _reply_to(error)
+        if os.getpid() != self._pid:
+            self._end_fork(SystemExit())
+        return reply, interrupts.arrived or reply.name == "KeyboardInterrupt"
+
+    def _end_fork(self, error: BaseException) -> None:
+        """End a process that the action forked, and that has run on to the action's end, as a script's would."""
+        status = 1
+        with suppress(Exception):
+            if not isinstance(error, SystemExit):
+                print(tracebacks.describe(error), file=sys.stderr)
+            elif isinstance(error.code, int | None):
+                status = error.code or 0
+            else:
+                print(error.code, file=sys.stderr)
+        os._exit(status)
 
     def _evaluate(self, source: str) -> object:
-        filename = f"<action {self._count}>"
-        source, tree = self._parse(source, filename)
+        filename = self._sources.next_filename()
+        source, tree = self._read(source, filename)
         let_answers_through(tree)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        codes = [compile(tree, filename, "exec", _FLAGS, dont_inherit=True)]
+        statements = list(tree.body)
+        last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
+        codes = [compile(ast.Module(statements, []), filename, "exec", _FLAGS, dont_inherit=True)]
         if isinstance(last, ast.Expr):
             codes.append(compile(ast.Expression(last.value), filename, "eval", _FLAGS, dont_inherit=True))
-        self._source = tracebacks.remember(source, filename, codes)
-        if any(map(_awaits, codes)):
-            return coroutines.run_top_level(self._loop, self._evaluate_async(codes))
-        return [eval(code, self._shell.user_ns) for code in codes][-1]
+        with self._sources.as_script(source, tree, codes, filename):
+            if any(map(_awaits, codes)):
+                return coroutines.run_top_level(self._loop, self._evaluate_async(codes))
+            value = None
+            for code in codes:
+                value = eval(code, self._shell.user_ns)
+            return value
 
     async def _evaluate_async(self, codes: list[CodeType]) -> object:
         for code in codes:
@@ -98,13 +120,13 @@ class Actions:
                 value = await value
         return value
 
-    def _parse(self, source: str, filename: str) -> tuple[str, ast.Module]:
+    def _read(self, source: str, filename: str) -> tuple[str, ast.Module]:
         try:
-            return source, ast.parse(source, filename)
+            return source, _parse(source, filename)
         except SyntaxError:
             with suppress(Exception):  # IPython's `!command` and `%magic`, only where it is not Python
                 transformed = self._shell.transform_cell(source)
-                return transformed, ast.parse(transformed, filename)
+                return transformed, _parse(transformed, filename)
             raise
 
     def _cancel_tasks(self, but: set[asyncio.Task[Any]]) -> bool:
@@ -118,39 +140,19 @@ class Actions:
         return all(task.done() for task in started)
 
 
-def _background() -> set[threading.Thread | FrameType]:
-    """The threads, and the jobs that thread pools are running, since a pool's thread may be an old one."""
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    jobs = {frame for stack in stacks for frame, _ in stack if frame.f_code is _WorkItem.run.__code__}
-    return {*threading.enumerate(), *jobs}
+def _parse(source: str, filename: str) -> ast.Module:
+    """Do as `ast.parse` does, with our own `compile`."""
+    return cast(ast.Module, compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True))
 
 
-def _settles_to(earlier: set[threading.Thread | FrameType]) -> bool:
-    deadline = time.monotonic() + STOP_GRACE / 4
-    while not _background() <= earlier:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True
+def _reply_to(error: BaseException) -> Reply:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code:
+        return Reply("ok")
+    text = tracebacks.describe(error)
+    if isinstance(error, TooLarge):
+        return Reply("error", failure="output_limit", name="OutputLimitError", result=text)
+    return Reply("error", name=printable(type(error).__name__)[:200], result=text)
 
 
 def _awaits(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_COROUTINE)
-
-
-def _exit_status(error: BaseException) -> int:
-    return (error.code or 0) if isinstance(error, SystemExit) and isinstance(error.code, int | None) else 1
-
-
-def _make_plain(shell: Any) -> None:
-    """Take out of IPython what a script does not have, and what needs a notebook."""
-    for name in ("exit", "quit", "open"):
-        shell.user_ns.pop(name, None)
-    shell.system = shell.system_raw
-    shell.enable_matplotlib = lambda gui=None: (None, "agg")
-    shell.display_formatter.active_types = ["text/plain"]
-    shell.display_pub.publish = lambda data, *args, **kwargs: print(data.get("text/plain", ""))
-    shell._showtraceback = lambda kind, error, lines: print(f"{kind.__name__}: {error}")
-    # Python 3.12 says this at a fork, of threads that are the kernel's and not the code's.
-    warnings.filterwarnings("ignore", r"This process .* is multi-threaded")
-    sys.breakpointhook = lambda *args, **kwargs: None

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +18,28 @@ from ..._wire.text import DETAIL_CHARS, clip
 from ..._wire.values.format import Allowance
 from .actions import Actions
 from .answers import Answers
+from .figures import Figures
 from .host_calls import HostCalls
-from .interrupts import interruptible
+from .jupyter import send_displays
+from .signals import interruptible
+from .sources import Sources
 from .tools import Tools, survey
 from .variables import Variables
 
 
 class Requests:
-    def __init__(self, shell: Any, home: str, calls: socket.socket) -> None:
+    """Performs the requests that the supervisor passes on to the kernel."""
+
+    def __init__(self, shell: Any, state: Path, work: Path, calls: socket.socket) -> None:
+        self._shell = shell
+        self._work = work
         self._answers = Answers()
+        self._figures = Figures()
         self._host = HostCalls(calls)
-        self._actions = Actions(shell, self._answers)
-        self._variables = Variables(shell.user_ns, Path(home, "variables"))
-        self._tools = Tools(shell.user_ns, Path(home, "tools"), self._host, self._answers)
+        self._sources = Sources(shell.user_ns, state / "actions", work)
+        self._actions = Actions(shell, self._answers, self._sources)
+        self._variables = Variables(shell.user_ns, state / "variables")
+        self._tools = Tools(shell.user_ns, state / "tools", self._host, self._answers)
 
     def handle(self, data: bytes) -> bytes:
         request = messages.unpack_command(data)
@@ -40,7 +53,7 @@ class Requests:
 
     def _define(self, request: Request) -> Reply:
         args = request.args
-        with interruptible():
+        with interruptible(), _without_imports_from(self._work):
             if request.op == "tools":
                 return Reply("ok", body=dump_json(self._tools.define(args["definitions"])))
             if request.op == "survey":
@@ -50,6 +63,8 @@ class Requests:
             else:
                 self._answers.allowance = Allowance(**args["answer"])
                 self._host.allowance = Allowance(**args["arguments"])
+                self._figures.allowance = self._host.allowance
+                send_displays(self._shell, self._figures.display, images=self._figures.allowance.rich)
                 self._host.max_calls = args["limits"]["host_tool_calls"]
                 self._variables.restore(args["reset"])
                 self._tools.bind(args["tools"])
@@ -58,8 +73,34 @@ class Requests:
     def _execute(self, request: Request) -> Reply:
         self._variables.restore(request.args["reset"])
         self._tools.bind(request.args["tools"])
+        _return_to_remade_folder(self._work)
         with self._host.open_for(request.id):
             reply = self._actions.run(str(request.body, "utf-8", "surrogatepass"))
         for name in self._tools.displaced():
             print(f"[{name} is a tool, so it has been put back. Keep your own values under other names.]")
+        if figures := self._figures.take():
+            return replace(reply, figure_bytes=len(figures), body=b"".join((reply.body, figures)))
         return reply
+
+
+@contextmanager
+def _without_imports_from(work: Path) -> Iterator[None]:
+    """Keep a file of the code's, such as `email.py`, from standing in for a module that we import."""
+    hidden = [(index, entry) for index, entry in enumerate(sys.path) if entry in (str(work), "", ".")]
+    for _, entry in hidden:
+        sys.path.remove(entry)
+    try:
+        yield
+    finally:
+        for index, entry in hidden:
+            sys.path.insert(index, entry)
+
+
+def _return_to_remade_folder(work: Path) -> None:
+    """If the code has deleted the folder that it was in, the next action starts in the working folder."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        with suppress(OSError):
+            work.mkdir(exist_ok=True)
+            os.chdir(work)

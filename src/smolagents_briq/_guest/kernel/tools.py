@@ -71,8 +71,10 @@ class Tools:
             tool = _instantiate(_load(digest, definition), attributes)
         elif kind == "host":
             tool = _FunctionTool(functools.partial(self._host.call, definition["name"]), attributes)
-        else:
-            tool = _FunctionTool(_load(digest, definition) if kind == "function" else _stock_answer, attributes)
+        elif kind == "function":
+            tool = _FunctionTool(_load(digest, definition), attributes)
+        else:  # called directly, so that a dict with the one key "answer" is the answer, and not the arguments
+            tool = _FunctionTool(_stock_answer, attributes).forward
         is_answer = definition.get("name", "final_answer") == "final_answer"
         self._built[digest] = self._answers.wrap(tool) if is_answer else tool
         return tool

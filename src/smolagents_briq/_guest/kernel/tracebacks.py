@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import traceback
+import unicodedata  # noqa: F401 (traceback would import it late, when the working folder could shadow it)
 import weakref
 from collections.abc import Iterable
 from types import CodeType
@@ -12,6 +14,8 @@ from types import CodeType
 from ..._wire.parsing import printable
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_ACTION_FILE = re.compile(r'[^"]*/actions/action_(\d+)\.py')
+_ACTION_IN_TEXT = re.compile(f'File "{_ACTION_FILE.pattern}"')
 
 
 class _Source:
@@ -40,7 +44,8 @@ def describe(error: BaseException) -> str:
             part.stack[:] = _own_frames(part.stack)
             linked = [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())]
             parts += [other for other in linked if other is not None]
-        return printable("".join(report.format()).rstrip())
+        text = _ACTION_IN_TEXT.sub(r'File "<action \1>"', "".join(report.format()))
+        return printable(text.rstrip())
     except BaseException:  # an exception can be made to resist being described
         return printable(type(error).__name__)
 
@@ -50,7 +55,9 @@ def _own_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
     if not (ours and ours[0]):
         return [frame for frame, hidden in zip(stack, ours, strict=True) if not hidden]
     # Our machinery called the action, at times through asyncio, `ast` or IPython's printer.
-    first = next(
-        (n for n, frame in enumerate(stack) if frame.filename.startswith(("<action", "<tool"))), len(stack)
-    )
+    first = next((n for n, frame in enumerate(stack) if _is_users(frame.filename)), len(stack))
     return [frame for frame, hidden in zip(stack[first:], ours[first:], strict=True) if not hidden]
+
+
+def _is_users(filename: str) -> bool:
+    return filename.startswith("<tool") or bool(_ACTION_FILE.fullmatch(filename))

@@ -1,4 +1,4 @@
-"""The supervisor's hold on its kernel: starting it, running one request in it, and stopping that."""
+"""The supervisor's hold on its kernel: running one request in it, and stopping that."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import json
 import math
 import os
 import signal
-import socket
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..._wire import messages
 from ..._wire.messages import STOP_GRACE, Reply, Report, Request, Status, Stop, ToolCall, ToolResult
 from ..._wire.parsing import Malformed, printable
 from .. import processes, sockets
-from ..install.environment import Environment
+from .launcher import Launcher
 
 _TICK = 0.025
 _SIGNAL_INTERVAL = 0.25  # one that arrives just before the code starts is lost, so they repeat
@@ -31,19 +28,10 @@ CallHost = Callable[[ToolCall], ToolResult | Stop]
 class KernelProcess:
     """A running kernel. Requests go to its Jupyter shell socket, and its host tool calls come on a second one."""
 
-    def __init__(self, environment: Environment, work: Path, output: int, memory_mb: int) -> None:
-        self._calls, theirs = socket.socketpair()
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._calls = launcher.launch()
         self._calls.settimeout(_MAX_SILENCE)
-        with theirs:
-            entry = str(Path(__file__).parent.with_name("__main__.py"))
-            self._process = subprocess.Popen(
-                [environment.python, entry, "kernel.app", str(work), str(theirs.fileno()), str(memory_mb)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env={**environment.variables, "JPY_PARENT_PID": str(os.getpid())},
-            )
         self._shell: Any = None
 
     def connect(self) -> None:
@@ -51,26 +39,19 @@ class KernelProcess:
         import zmq
 
         self._shell = zmq.Context.instance().socket(zmq.DEALER)
-        self._shell.reconnect_ivl = 5
-        self._shell.connect("ipc://kernel-1")
+        self._shell.reconnect_ivl = 2
+        self._shell.connect(messages.JUPYTER_ADDRESS)
         self._poller = zmq.Poller()
         self._poller.register(self._shell, zmq.POLLIN)
         self._poller.register(self._calls.fileno(), zmq.POLLIN)
 
     def death(self) -> str | None:
-        """How the kernel ended, if it has. This also reaps the orphans that we inherit."""
-        with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self._process.pid:
-                    self._process.returncode = os.waitstatus_to_exitcode(child[1])
-        status = self._process.returncode
-        return None if status is None else processes.describe_exit(status)
+        """How the kernel ended, if it has."""
+        return self._launcher.death()
 
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""
-        processes.kill_descendants(os.getpid())
-        self._process.kill()
-        self._process.wait()
+        self._launcher.kill()
         self._calls.close()
         if self._shell is not None:
             self._shell.close(linger=0)
@@ -86,7 +67,7 @@ class KernelProcess:
             return Reply("died", result=text, kernel_lost=True)
 
     def _run(self, request: Request, is_stopping: Callable[[], bool], call_host: CallHost) -> Reply:
-        earlier = processes.running() - {self._process.pid}
+        earlier = processes.running() - {self._launcher.pid}
         self._shell.send_multipart(_as_jupyter_message(request))
         deadline = time.monotonic() + request.timeout
         while not is_stopping():
@@ -107,7 +88,7 @@ class KernelProcess:
 
     def _stop(self, request: Request, status: Status, earlier: set[int]) -> Reply:
         """Interrupt the action, then kill whatever of it outlives the grace."""
-        us, kernel = os.getpid(), self._process.pid
+        us, kernel = os.getpid(), self._launcher.pid
         started = signalled = time.monotonic()
         processes.send_signal(processes.descendants(us, earlier), signal.SIGINT)
         reply = None
@@ -122,6 +103,10 @@ class KernelProcess:
                 self._answer(Stop())
             elif isinstance(report, Reply):
                 reply = report
+        if status == "timeout" and reply and reply.status == "final" and reply.answered_at < started:
+            # It answered in time, and then waited for something, as at the end of `with ThreadPoolExecutor()`.
+            processes.kill_descendants(us, earlier, but=kernel)
+            return replace(reply, kernel_lost=False)
         if reply is None or reply.kernel_lost:  # only a kill ends the threads that it could not
             self.kill()
             return Reply(status, kernel_lost=True)

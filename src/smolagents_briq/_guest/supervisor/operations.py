@@ -15,6 +15,7 @@ from ..install.installer import InstallCutShort, Installer, InstallFailed
 from . import files
 from .jobs import Job
 from .kernel_process import KernelProcess
+from .launcher import Launcher
 from .transcript import OutputPipe
 
 
@@ -28,6 +29,7 @@ class Operations:
         self._limits: dict[str, Any] = {}
         self._kernel: KernelProcess | None = None
         self._output: OutputPipe
+        self._launcher: Launcher
 
     def perform(self, job: Job) -> Reply:
         request = job.request
@@ -55,6 +57,7 @@ class Operations:
         if not self._limits:
             self._limits = job.request.args["limits"]
             self._output = OutputPipe(self._limits["output_chars"])
+            self._launcher = Launcher(self._environment, self._work, self._output.writer, self._memory_mb)
         # Usually nothing is missing, so the kernel starts while that is checked.
         self._replace_kernel()
         if self._install(job, job.request.args["needs"]):
@@ -71,7 +74,7 @@ class Operations:
             self._kernel.kill()
         self._output.take()
         self._work.mkdir(exist_ok=True)
-        self._kernel = KernelProcess(self._environment, self._work, self._output.writer, self._memory_mb)
+        self._kernel = KernelProcess(self._launcher)
 
     def _install(self, job: Job, needs: list[Any]) -> list[str]:
         installer = Installer(

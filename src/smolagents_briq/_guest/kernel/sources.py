@@ -1,0 +1,81 @@
+"""Each action's source as a file, for whatever expects a script to be one."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from . import tracebacks
+
+
+class Sources:
+    """Names the actions' files.
+
+    Compiled code points at a file in our own folder, which lasts as long as that code does. `__file__` points into
+    the working folder, since code uses it to find its data. That file exists only while an action that mentions
+    `__file__` is running.
+    """
+
+    def __init__(self, namespace: dict[str, Any], folder: Path, work: Path) -> None:
+        self.count = 0
+        self._namespace = namespace
+        self._folder = folder
+        self._work = work
+        self._script = ""
+        self._pid = os.getpid()
+        folder.mkdir(exist_ok=True)
+
+    def next_filename(self) -> str:
+        self.count += 1
+        return f"{self._folder}/action_{self.count}.py"
+
+    @contextmanager
+    def as_script(self, source: str, tree: ast.AST, codes: list[CodeType], filename: str) -> Iterator[None]:
+        self._latest = tracebacks.remember(source, filename, codes)
+        data = source.encode()
+        if _defines_something(codes):
+            _write(filename, data, "wb")
+            weakref.finalize(self._latest, _remove, filename)
+        script = f"{self._work}/action_{self.count}.py"
+        linecache.cache.pop(self._script, None)
+        linecache.cache[script] = linecache.cache[filename]
+        if sys.argv[:1] == [self._script]:
+            sys.argv[0] = script
+        self._namespace["__file__"] = self._script = script
+        is_written = "__file__" in source and _mentions_file(tree) and _write(script, data, "xb")
+        try:
+            yield
+        finally:
+            if is_written and os.getpid() == self._pid:  # a fork leaves it to its parent
+                _remove(script)
+
+
+def _defines_something(codes: list[CodeType]) -> bool:
+    return any(isinstance(constant, CodeType) for code in codes for constant in code.co_consts)
+
+
+def _mentions_file(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == "__file__" for node in ast.walk(tree))
+
+
+def _write(path: str, data: bytes, mode: str) -> bool:
+    """A full disk must not keep an action from running: it may be the one that makes room."""
+    try:
+        with open(path, mode) as file:
+            file.write(data)
+    except OSError:
+        return False
+    return True
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

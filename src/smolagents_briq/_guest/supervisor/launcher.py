@@ -1,0 +1,96 @@
+"""Starting and ending kernel processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from .. import processes
+from ..install.environment import Environment
+
+_ENTRY = str(Path(__file__).parent.with_name("__main__.py"))
+
+
+class Launcher:
+    """Keeps one kernel process at a time. Each leaves a spare behind, which is the next one if it still can be."""
+
+    def __init__(self, environment: Environment, work: Path, output: int, memory_mb: int) -> None:
+        self.pid = 0
+        self._environment = environment
+        self._work = work
+        self._output = output
+        self._memory_mb = memory_mb
+        self._status: int | None = None
+        self._spare = 0
+        self._control: socket.socket | None = None
+        self._packages_changed_at = 0
+
+    def launch(self) -> socket.socket:
+        """Replace the kernel, and return the socket on which the new one calls host tools."""
+        self.kill()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            if not self._wake_spare(theirs):
+                self._start_interpreter(theirs)
+        self._status, self._spare = None, 0
+        return ours
+
+    def death(self) -> str | None:
+        """How the kernel ended, if it has. This also reaps the orphans that we inherit."""
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self.pid:
+                    self._status = os.waitstatus_to_exitcode(child[1])
+                elif child[0] == self._find_spare():
+                    self._spare = 0
+        return None if self._status is None else processes.describe_exit(self._status)
+
+    def kill(self) -> None:
+        """End the kernel and every process that its code has started."""
+        processes.kill_descendants(os.getpid(), spared=[self._find_spare()])
+        if self.pid and self._status is None:
+            processes.send_signal([self.pid], signal.SIGKILL)  # it may be a zombie whose threads still run
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self.death()
+
+    def _find_spare(self) -> int:
+        """The spare's process id, or 0 if there is none."""
+        if self._control:
+            with suppress(OSError, ValueError):
+                self._spare = int(self._control.recv(16, socket.MSG_DONTWAIT))
+        return self._spare
+
+    def _wake_spare(self, calls: socket.socket) -> bool:
+        # After an install, the modules that the spare has imported may be out of date.
+        if not (self._control and self._spare) or self._packages_changed_at != self._environment.changed_at():
+            return False
+        try:
+            socket.send_fds(self._control, [b"k"], [calls.fileno()])
+        except ConnectionError:
+            return False
+        self.pid = self._spare
+        processes.send_signal([self.pid], signal.SIGCONT)  # the code may have stopped it
+        return True
+
+    def _start_interpreter(self, calls: socket.socket) -> None:
+        processes.kill_descendants(os.getpid())
+        if self._control:
+            self._control.close()
+        self._packages_changed_at = self._environment.changed_at()
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._control, [b"k"], [calls.fileno()])
+            arguments = ["kernel.app", str(self._work), str(theirs.fileno()), str(self._memory_mb)]
+            self._process = subprocess.Popen(  # kept, since a dropped Popen reaps its process by itself
+                [self._environment.python, _ENTRY, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                env=self._environment.variables,
+            )
+        self.pid = self._process.pid
