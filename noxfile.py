@@ -46,11 +46,12 @@ def oldest(session):
 
 @nox.session
 def lint(session):
-    """ruff on everything, and strict mypy on src."""
+    """ruff on everything; strict mypy, and the direction of imports, on src."""
     install(session, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session

@@ -10,16 +10,7 @@ import pytest
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionInterrupted, ExecutorUnusable, Lifecycle
 from support.fake_briq import forbidden
-from support.helpers import PATIENCE, agent_for, run_script, start_script, until, wait_until
-
-IN_MEMORY = """
-from support.fake_briq import Cloud, Held
-from support.memory_machine import MemoryMachine
-from smolagents_briq import AsyncBriqExecutor, BriqExecutor
-import atexit, threading
-cloud = Cloud(MemoryMachine)
-atexit.register(lambda: print("left", len(cloud.machines)))
-"""
+from support.helpers import IN_MEMORY, PATIENCE, agent_for, run_script, start_script, until, wait_until
 
 
 def test_it_has_the_arguments_of_the_async_executor():

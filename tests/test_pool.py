@@ -1,4 +1,6 @@
 import contextlib
+import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -6,14 +8,18 @@ import pytest
 from smolagents_briq import (
     AsyncBriqExecutor,
     BriqExecutor,
+    CodeError,
     ExecutorPool,
     ExecutorUnusable,
+    KernelDied,
     Lifecycle,
     PoolStats,
     PoolTimeout,
     SetupError,
     _pool,
 )
+from smolagents_briq._backends.briq.backend import BriqSandbox
+from smolagents_briq._core import channel
 from support.fake_briq import BriqError, Held, forbidden
 from support.helpers import until
 
@@ -21,7 +27,8 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def make_pool(memory_cloud):
+def make_pool(memory_cloud, monkeypatch):
+    monkeypatch.setattr(BriqSandbox, "poll_interval", 0)  # No answer is recent enough to spare a probe.
     return lambda **sizes: ExecutorPool(lambda: AsyncBriqExecutor(client=memory_cloud.client()), **sizes)
 
 
@@ -64,6 +71,49 @@ async def test_a_warm_sandbox_that_was_lost_is_replaced(make_pool, memory_cloud,
             assert executor.sandbox.id == "bq_000002"
 
 
+async def test_a_sandbox_is_probed_unless_it_answered_a_moment_ago(make_pool, memory_cloud, monkeypatch):
+    monkeypatch.setattr(BriqSandbox, "poll_interval", 100)
+    async with make_pool(warm=1, limit=1) as pool:
+        async with pool.lease():
+            assert memory_cloud.count("exec") == 1  # the boot
+        await until(lambda: pool.stats().warm)
+        memory_cloud.machine.wake_cold()
+        monkeypatch.setattr(channel, "time", SimpleNamespace(time=lambda: time.time() + 300))
+        async with pool.lease() as executor:
+            assert executor.sandbox.id == "bq_000003"
+
+
+async def test_prepare_runs_before_an_executor_counts_as_warm(make_pool):
+    async def prepare(executor):
+        stats.append(pool.stats())
+        await executor.upload(b"rows", "data")
+
+    stats = []
+    async with make_pool(warm=1, limit=1, prepare=prepare) as pool, pool.lease() as executor:
+        assert await executor.download("data") == b"rows"
+    assert (stats[0].starting, stats[0].warm) == (1, 0)
+
+
+async def poison_quietly(executor):
+    with contextlib.suppress(KernelDied):
+        await executor.execute("die")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "kind"),
+    [
+        (lambda executor: executor.execute("raise"), CodeError),
+        (poison_quietly, ExecutorUnusable),
+        (repr, TypeError),
+    ],
+)
+async def test_a_failed_prepare_is_a_failed_start(make_pool, memory_cloud, prepare, kind):
+    async with make_pool(warm=0, limit=1, prepare=prepare) as pool:
+        with pytest.raises(kind):
+            await pool.lease().__aenter__()
+        await until(lambda: not memory_cloud.machines)
+
+
 async def test_a_caller_cancelled_during_the_probe_loses_no_sandbox(make_pool, memory_cloud):
     async with make_pool(warm=1, limit=1) as pool:
         await until(lambda: pool.stats().warm)
@@ -77,15 +127,20 @@ async def test_a_caller_cancelled_during_the_probe_loses_no_sandbox(make_pool, m
             assert (await executor.execute("echo 1")).output == "1" and executor.sandbox.id == "bq_000001"
 
 
-async def test_failing_starts_back_off_and_reach_the_caller(make_pool, memory_cloud):
+async def test_failing_starts_back_off_and_reach_the_caller(make_pool, memory_cloud, monkeypatch):
+    async def resume_at_once(pool, seconds):
+        pauses.append(seconds)
+        await resume_after(pool, 0)
+
+    pauses, resume_after = [], ExecutorPool._resume_after
+    monkeypatch.setattr(ExecutorPool, "_resume_after", resume_at_once)
     memory_cloud.inject("create_sandbox", forbidden, times=3)
     async with make_pool(warm=0, limit=5) as pool:
         for _ in range(3):
             with pytest.raises(BriqError, match="forbidden"):
                 await pool.lease().__aenter__()
         async with pool.lease():
-            times = [call.time for call in memory_cloud.calls if call.op == "create_sandbox"]
-    assert all(times[n + 1] - times[n] >= 0.2 * 2**n for n in range(3))
+            assert pauses == [0.2, 0.4, 0.8]
 
 
 async def test_a_sandbox_that_will_not_go_counts_until_it_does(make_pool, memory_cloud):
@@ -140,6 +195,8 @@ async def test_misuse_is_explained():
         ExecutorPool(AsyncBriqExecutor, warm=3, limit=2)
     with pytest.raises(TypeError, match="factory"):
         ExecutorPool(AsyncBriqExecutor(), warm=0, limit=1)
+    with pytest.raises(TypeError, match="prepare"):
+        ExecutorPool(AsyncBriqExecutor, warm=0, limit=1, prepare="import pandas")
 
 
 async def test_failures_reach_the_caller_while_another_start_hangs(make_pool, memory_cloud):

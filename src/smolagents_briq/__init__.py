@@ -5,7 +5,6 @@ from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
-from ._blocking import BriqExecutor
 from ._core.lifecycle import Lifecycle
 from ._errors import (
     CodeError,
@@ -23,6 +22,7 @@ from ._errors import (
 from ._executor import AsyncBriqExecutor
 from ._limits import Limits
 from ._pool import ExecutorPool, PoolStats
+from ._threaded import BriqExecutor
 
 __all__ = [
     "AsyncBriqExecutor",

@@ -16,9 +16,9 @@ from ._backends.briq.sweep import destroy_all, find_idle
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
 from ._backends.protocol import Backend
-from ._blocking import BriqExecutor
 from ._core.lifecycle import Lifecycle
 from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable
+from ._threaded import BriqExecutor
 
 _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 

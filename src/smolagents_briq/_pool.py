@@ -1,13 +1,14 @@
 """A pool of warm sandboxes, each of which serves one lease.
 
 All bookkeeping is in plain methods on the event loop, with no await; `_balance` runs after each change.
-The slow work is in detached tasks, so the pool owns no task group and any task may leave what another entered.
+The slow work runs in the pool's own task group, so any task may leave what another entered.
 """
 
 from __future__ import annotations
 
 import bisect
 import contextvars
+import inspect
 import itertools
 import math
 from collections import deque
@@ -19,16 +20,19 @@ from typing import Any, NamedTuple, Self
 import anyio
 import anyio.lowlevel
 
-from ._blocking import BriqExecutor
+from ._concurrency.tasks import TaskRunner
+from ._concurrency.threads import await_user, wait_shielded
 from ._core.lifecycle import Lifecycle
+from ._core.owner import owner_of
 from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
 from ._executor import AsyncBriqExecutor
 from ._limits import check_count, check_seconds
 from ._telemetry import logger
-from ._threads import Detached, Loop, wait_shielded
+from ._threaded import BriqExecutor
 
 _FIRST_BACKOFF = 0.2
 _LONGEST_BACKOFF = 15.0
+_UNWIND_SECONDS = 5.0
 _PROBE_GRACE = 2.0  # so that a lease with no time to wait can still take a warm sandbox
 
 
@@ -44,6 +48,8 @@ class PoolStats(NamedTuple):
 
 @dataclass(eq=False)
 class _Waiter:
+    """A caller in the queue for a lease. Lower tickets are served first."""
+
     ticket: int
     failures_seen: int = 0
     served: anyio.Event = field(default_factory=anyio.Event)
@@ -57,16 +63,29 @@ class _Waiter:
 class ExecutorPool:
     """Keeps `warm` executors started, and never lets more than `limit` sandboxes exist.
 
-    `factory` returns a new, unstarted `AsyncBriqExecutor`. Use the pool with `async with`: leaving it destroys
-    every sandbox, leased ones too, and raises the errors of those that it could not (several in a group).
+    `factory` returns a new, unstarted `AsyncBriqExecutor`. `prepare` is an async function that is given each one
+    once it has started, and before it counts as warm. If it raises, that is a failed start.
+
+    Use the pool with `async with`: leaving it destroys every sandbox, leased ones too, and raises the errors of
+    those that it could not (several in a group).
 
     The constructor raises `TypeError` or `ValueError` for a bad argument.
     """
 
-    def __init__(self, factory: Callable[[], AsyncBriqExecutor], *, warm: int, limit: int) -> None:
+    def __init__(
+        self,
+        factory: Callable[[], AsyncBriqExecutor],
+        *,
+        warm: int,
+        limit: int,
+        prepare: Callable[[AsyncBriqExecutor], Awaitable[object]] | None = None,
+    ) -> None:
         if not callable(factory) or isinstance(factory, AsyncBriqExecutor):
             raise TypeError("factory must be a function that returns a new AsyncBriqExecutor")
+        if prepare is not None and not callable(prepare):
+            raise TypeError(f"prepare must be an async function that takes an executor, not {prepare!r}")
         self._factory = factory
+        self._prepare = prepare
         self._warm_target = check_count("warm", warm, least=0)
         self._limit = check_count("limit", limit, least=max(1, warm))
         self._starting: set[AsyncBriqExecutor] = set()
@@ -75,15 +94,14 @@ class ExecutorPool:
         self._closing: set[AsyncBriqExecutor] = set()
         self._waiters: deque[_Waiter] = deque()
         self._tickets = itertools.count()
-        self._tasks: set[Detached[None]] = set()
+        self._tasks = TaskRunner()
         self._backoff = 0.0
         self._is_backing_off = False
         self._last_failure: Exception | None = None
-        self._loop: Loop | None = None
         self._is_closed = False
 
     def stats(self) -> PoolStats:
-        """The present counts. Never raises."""
+        """The present counts."""
         return PoolStats(*map(len, (self._starting, self._warm, self._leased, self._closing, self._waiters)))
 
     def lease(self, timeout: float | None = None) -> AbstractAsyncContextManager[AsyncBriqExecutor]:
@@ -95,9 +113,9 @@ class ExecutorPool:
         return self._lease(math.inf if timeout is None else timeout and check_seconds("timeout", timeout))
 
     async def __aenter__(self) -> Self:
-        if self._loop is not None:
+        if self._tasks.loop is not None:
             raise ExecutorUnusable("This pool has been opened before. Make a new one.")
-        self._loop = Loop()
+        self._tasks.open()
         self._context = contextvars.copy_context()  # a start belongs to no one caller
         self._balance()
         return self
@@ -109,19 +127,16 @@ class ExecutorPool:
         self._closing.update(self._starting, self._warm, self._leased)
         for phase in (self._starting, self._warm, self._leased):
             phase.clear()
-        closes = {executor: executor._begin_close() for executor in self._closing}
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        failures, began = [], anyio.current_time()
-        for executor, destroying in closes.items():
+        closes = {executor: owner_of(executor).begin_close() for executor in self._closing}
+        self._tasks.close()
+        failures = []
+        for executor, destroyed in closes.items():
             try:
-                await executor._tenure.see_through(destroying, shield=True, spent=anyio.current_time() - began)
+                await owner_of(executor).wait_destroyed(destroyed, shield=True)
                 self._closing.discard(executor)
             except Exception as failure:
                 failures.append(failure)
-        for task in tasks:
-            await wait_shielded(task.future, 5)
+        await wait_shielded(self._tasks.finished, _UNWIND_SECONDS)
         if failures:
             several = ExceptionGroup("some of the pool's sandboxes may still exist", failures)
             raise_with_cleanup(error, several if len(failures) > 1 else failures[0])
@@ -134,7 +149,7 @@ class ExecutorPool:
         finally:
             self._retire(executor)
             with suppress(Exception):  # it has been logged, and the pool goes on trying
-                await executor._close_after(None)
+                await owner_of(executor).close(shield=True)
                 self._forget(executor)
 
     async def _acquire(self, timeout: float) -> AsyncBriqExecutor:
@@ -142,7 +157,7 @@ class ExecutorPool:
         deadline = anyio.current_time() + timeout
         ticket = next(self._tickets)
         for _ in range(self._limit + 2):  # all may have slept, but new ones that fail are a fault to report
-            if self._loop is None or self._is_closed:
+            if self._tasks.loop is None or self._is_closed:
                 raise _not_open()
             waiter = _Waiter(ticket)
             # On a second try, in its old place.
@@ -153,16 +168,17 @@ class ExecutorPool:
         raise SetupError("The pool's sandboxes start, and are dead by the time that they are leased.")
 
     async def _probe(self, executor: AsyncBriqExecutor, deadline: float) -> bool:
+        owner = owner_of(executor)
         try:
             with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + _PROBE_GRACE)) as scope:
-                if await executor._is_alive() and not self._is_closed:
+                if await owner.call("ping", owner.session.is_alive) and not self._is_closed:
                     return True
         except ExecutorError:
             pass
         except BaseException:
             self._put_back(executor)
             raise
-        logger.info("Sandbox %s was lost while warm, and is being replaced", executor._sandbox.label)
+        logger.info("Sandbox %s was lost while warm, and is being replaced", owner.sandbox.label)
         self._retire(executor)
         if scope.cancelled_caught:
             raise PoolTimeout("The warm sandbox did not answer in time.")
@@ -210,14 +226,20 @@ class ExecutorPool:
     def _new_executor(self) -> AsyncBriqExecutor:
         executor: object = self._factory()
         if isinstance(executor, BriqExecutor):  # an easy slip, and it has a sandbox already
-            executor._executor._begin_close()
-        if not isinstance(executor, AsyncBriqExecutor) or executor._loop or executor in self._starting:
+            owner_of(executor).begin_close()
+        if (
+            not isinstance(executor, AsyncBriqExecutor)
+            or not owner_of(executor).is_new
+            or executor in self._starting
+        ):
             raise TypeError(f"The pool's factory must return a new, unstarted AsyncBriqExecutor, not {executor!r}")
         return executor
 
     async def _start(self, executor: AsyncBriqExecutor) -> None:
         try:
             await executor.start()
+            if self._prepare:
+                await self._run_prepare(self._prepare, executor)
         except Exception as error:
             if not self._is_closed:
                 self._starting.remove(executor)
@@ -229,6 +251,13 @@ class ExecutorPool:
                 self._warm.append(executor)
                 self._backoff, self._last_failure = 0.0, None
                 self._balance()
+
+    async def _run_prepare(self, prepare: Callable[..., Awaitable[object]], executor: AsyncBriqExecutor) -> None:
+        preparing = prepare(executor)
+        if not inspect.isawaitable(preparing):
+            raise TypeError(f"The pool's prepare must be an async function, and it returned {preparing!r}")
+        await await_user(preparing)
+        owner_of(executor).machine.check_ready()  # It may have caught the error that poisoned the executor.
 
     def _note_failure(self, error: Exception) -> None:
         logger.warning("A pool's sandbox failed to start: %s", error)
@@ -279,9 +308,7 @@ class ExecutorPool:
         self._balance()
 
     def _spawn(self, function: Callable[[Any], Awaitable[None]], argument: object) -> None:
-        assert self._loop is not None
-        self._tasks = {task for task in self._tasks if not task.future.done()}
-        self._tasks.add(self._context.run(Detached, self._loop, function, argument))
+        self._context.run(self._tasks.start, function, argument)
 
 
 def _longer(backoff: float) -> float:

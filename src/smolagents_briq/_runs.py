@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -15,11 +16,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import anyio.lowlevel
-from smolagents import MultiStepAgent
+from smolagents import LocalPythonExecutor, MultiStepAgent
+from smolagents.memory import MemoryStep
 
-from ._core.lifecycle import StateMachine
+from ._concurrency.tasks import Call
+from ._concurrency.threads import start_thread, wait, wait_shielded
+from ._core.lifecycle import Lifecycle, find_fatal
+from ._core.owner import Owned, owner_of
 from ._errors import ExecutionInterrupted
-from ._threads import Detached, start_thread, wait, wait_shielded
 
 _current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
 _claims: dict[int, Run] = {}  # by the id of the agent that its thread is using
@@ -44,10 +48,10 @@ class Run:
         self.is_stopped = False
         self.is_in_model = False
         self.outcome: Future[Any] = Future()  # set once the agents are restored
-        self.calls: set[Detached[Any]] = set()  # to executors, from its thread
+        self.calls: set[Call[Any]] = set()  # to executors, from its thread
         self._agents = [agent]
         for each in self._agents:
-            if _machine_of(each) is None:  # so it calls its managed agents itself, and not as host tools
+            if _runs_on_host(each):  # It calls its managed agents itself, and not as host tools.
                 self._agents += [other for other in each.managed_agents.values() if other not in self._agents]
 
     async def start(self, work: Callable[[], Any]) -> None:
@@ -130,12 +134,40 @@ class Run:
 class _Gate:
     """Stands in for a model or an executor, and lets calls through only while the run may go on."""
 
+    __slots__ = ("_agent", "_original", "_run")  # With no `__dict__` of its own, it shows the original's.
     _original: Any
     _run: Run
     _agent: MultiStepAgent
 
     def __init__(self, original: Any, run: Run, agent: MultiStepAgent) -> None:
-        vars(self).update(_original=original, _run=run, _agent=agent)
+        object.__setattr__(self, "_original", original)
+        object.__setattr__(self, "_run", run)
+        object.__setattr__(self, "_agent", agent)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._original.__class__  # `isinstance` asks for this.
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._original)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._original, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._original.__reduce_ex__(protocol)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == ungated(other))
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._original, name)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._original, name)
@@ -166,7 +198,7 @@ class _Gate:
         run.is_in_model = True
         try:
             run.check()
-            if cause := poison_of(self._agent):
+            if cause := poison_of(self._agent, *self._agent.memory.steps[-1:]):
                 raise _Stopped(cause)
             result = method(*args, **kwargs)
         finally:
@@ -182,27 +214,29 @@ class _Gate:
 
 @functools.cache
 def _gate_class(name: str) -> type[_Gate]:
-    return type(name, (_Gate,), {})  # smolagents shows the name of the model's class
+    return type(name, (_Gate,), {"__slots__": ()})  # smolagents shows the name of the model's class
 
 
 def ungated(thing: Any) -> Any:
-    return thing._original if isinstance(thing, _Gate) else thing
+    return thing._original if isinstance(thing, _Gate) else thing  # noqa: SLF001
 
 
-def poison_of(agent: MultiStepAgent) -> Exception | None:
-    """Why the agent's executor, if it is one of ours, runs nothing more."""
-    machine = _machine_of(agent)
-    return None if machine is None else machine.cause
+def poison_of(agent: MultiStepAgent, last_step: MemoryStep | None = None) -> Exception | None:
+    """Why the agent's executor runs nothing more, if it is one of ours or a user's wrapper around one."""
+    executor = ungated(getattr(agent, "python_executor", None))
+    if issubclass(type(executor), Owned):
+        return owner_of(executor).machine.cause
+    if _runs_on_host(agent) or getattr(executor, "lifecycle", None) is Lifecycle.READY:
+        return None
+    return find_fatal(getattr(last_step, "error", None))  # All that a wrapper must pass on is our errors.
 
 
-def _machine_of(agent: MultiStepAgent) -> StateMachine | None:
-    executor = getattr(getattr(agent, "python_executor", None), "_executor", None)
-    machine = getattr(executor, "_machine", None)
-    return machine if isinstance(machine, StateMachine) else None
+def _runs_on_host(agent: MultiStepAgent) -> bool:
+    return isinstance(getattr(agent, "python_executor", None), LocalPythonExecutor | None)
 
 
 @contextmanager
-def cancelled_with_run(call: Detached[Any]) -> Iterator[None]:
+def cancelled_with_run(call: Call[Any]) -> Iterator[None]:
     """Tie a blocking executor's call to the run whose thread makes it."""
     run = _current.get()
     if run is None:
@@ -212,6 +246,6 @@ def cancelled_with_run(call: Detached[Any]) -> Iterator[None]:
     try:
         run.check()
         yield
-        run.check()
     finally:
         run.calls.discard(call)
+        run.check()

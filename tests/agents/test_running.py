@@ -1,4 +1,6 @@
 import contextvars
+import copy
+import pickle
 import threading
 
 import anyio
@@ -64,6 +66,51 @@ def test_stop_when_poisoned_ends_the_run_and_keeps_the_step(backend):
             agent.run("Crash.")
     assert agent.model.calls == 2 and len(agent.memory.steps) == 3
     assert "last words" in agent.memory.steps[-1].observations and "status 1" in str(agent.memory.steps[-1].error)
+
+
+class Forwarder:
+    """A user's own wrapper, with no more than CodeAgent needs."""
+
+    def __init__(self, inner):
+        self.run, self.send_tools, self.send_variables = inner, inner.send_tools, inner.send_variables
+
+    def __call__(self, code):
+        return self.run(code)
+
+
+async def test_poison_ends_a_run_behind_a_users_wrapper(toy):
+    agent = agent_for(Forwarder(toy.blocking), "raise", "die", "unused")
+    with pytest.raises(KernelDied):
+        await run_agent(agent, "Crash.")
+    assert agent.model.calls == 2
+
+
+def test_stop_when_poisoned_sees_behind_a_users_wrapper(memory_cloud):
+    with BriqExecutor(client=memory_cloud.client()) as executor:
+        agent = agent_for(Forwarder(executor), "raise", "die", "unused", step_callbacks=[stop_when_poisoned])
+        with pytest.raises(KernelDied):
+            agent.run("Crash.")
+    assert agent.model.calls == 2
+
+
+async def test_during_a_run_the_model_still_looks_like_itself(toy):
+    def callback(step, agent):
+        copies = [copy.copy(agent.model), copy.deepcopy(agent.model), pickle.loads(pickle.dumps(agent.model))]
+        seen.append([isinstance(agent.model, ScriptedModel), *(type(each) is ScriptedModel for each in copies)])
+        seen.append(
+            [
+                agent.model in {model},
+                repr(agent.model) == repr(model),
+                vars(agent.model) is vars(model),
+                model not in copies,
+            ]
+        )
+        del agent.model.mark
+
+    seen, model = [], ScriptedModel("answer done")
+    model.mark = 1
+    await run_agent(agent_for(toy.blocking, model=model, step_callbacks=[callback]), "Go.")
+    assert seen == [[True] * 4] * 2 and not hasattr(model, "mark")
 
 
 def test_stop_when_poisoned_ignores_other_executors():

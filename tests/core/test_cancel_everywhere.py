@@ -5,12 +5,14 @@ import contextlib
 import itertools
 import threading
 import types
+from unittest import mock
 
 import anyio
 import psutil
 import pytest
 
 from smolagents_briq import AsyncBriqExecutor, ExecutorError, Lifecycle
+from smolagents_briq._concurrency.tasks import Call
 from support.fake_briq import BriqError, Cloud, dropped, forbidden, garbled, rate_limited, refused, unanswered
 from support.helpers import until
 from support.memory_machine import MemoryMachine
@@ -38,12 +40,12 @@ async def real_life(executor):
 @types.coroutine
 def stepping(coroutine, before_suspending):
     resume, value = coroutine.send, None
-    for step in itertools.count(1):
+    while True:
         try:
             message = resume(value)
         except StopIteration:
             return
-        before_suspending(step)
+        before_suspending()
         try:
             resume, value = coroutine.send, (yield message)
         except BaseException as error:
@@ -51,19 +53,28 @@ def stepping(coroutine, before_suspending):
 
 
 async def cancel_at(checkpoint, way, coroutine):
-    """Whether the coroutine got as far as that checkpoint."""
-    reached = False
+    """Cancel the coroutine when it and the owner's child tasks have suspended that often. Say whether they did."""
+    steps, run_call = itertools.count(1), Call.run
+    reached = is_over = False
 
-    def before_suspending(step):
+    def before_suspending():
         nonlocal reached
-        if step == checkpoint or (step > checkpoint and way == "task repeatedly"):
+        step = next(steps)
+        if not is_over and (step == checkpoint or (step > checkpoint and way == "task repeatedly")):
             reached = True
-            scope.cancel() if way == "scope" else asyncio.current_task().cancel()
+            scope.cancel() if way == "scope" else task.cancel()
 
     async def run():
-        await stepping(coroutine, before_suspending)
+        nonlocal is_over
+        try:
+            await stepping(coroutine, before_suspending)
+        finally:
+            is_over = True
 
-    with anyio.CancelScope() as scope:
+    with (
+        mock.patch.object(Call, "run", lambda call: stepping(run_call(call), before_suspending)),
+        anyio.CancelScope() as scope,
+    ):
         if way == "scope":
             await run()
         else:
@@ -135,8 +146,9 @@ async def test_each_request_fails_in_turn(fault, recover, quick_retries, caplog)
         except (ExecutorError, BriqError) as caught:
             error = caught
         is_exec = cloud.calls[request].op == "exec"
+        is_repeatable = recover or request in (1, 6)  # the boot, and the host tool's result
         is_fatal = fault is forbidden or (
-            is_exec and (fault is malformed or (fault in (unanswered, dropped) and not recover))
+            is_exec and (fault is malformed or (fault in (unanswered, dropped) and not is_repeatable))
         )
         assert (error is not None) == is_fatal, (request, error)
         assert cloud.most_alive <= 1 and len(noted) <= 1

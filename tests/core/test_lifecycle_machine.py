@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -29,7 +30,8 @@ from smolagents_briq import (
     SetupError,
     TransportError,
 )
-from support.fake_briq import BriqError, dropped, forbidden, garbled, rate_limited, refused, unanswered
+from support.fake_briq import BriqError, Held, dropped, forbidden, garbled, rate_limited, refused, unanswered
+from support.forgery import mismatched
 from support.helpers import PATIENCE, until, wait_until
 from support.state_machines import OnALoop
 
@@ -39,7 +41,9 @@ FAULTS = {
     "unanswered": unanswered,
     "dropped": dropped,
     "malformed": garbled,
+    "mismatched": mismatched,
 }
+MALFORMED = ("malformed", "mismatched")
 LOSSES = ("unanswered", "dropped", "late")
 faults = st.sampled_from([None] * 6 + [*FAULTS, "late"])
 
@@ -60,8 +64,8 @@ class ExecutorMachine(OnALoop):
         self.recover, self.files = recover, {}
         self.kernel = "alive"  # or, unknown to the host, "dead", "cold" or "gone"; or "known dead"
         assert self.outcome(self.executor.execute, "echo early") is ExecutorUnusable
-        at = "exec" if fault == "malformed" else at
-        fails = at == "exec" and (fault == "malformed" or (fault in LOSSES and not recover))
+        at = "exec" if fault in MALFORMED else at
+        fails = fault in MALFORMED
         assert self.outcome(self.executor.start, fault=fault, at=at) is (SetupError if fails else None)
         self.state = "destroyed" if fails else "ready"
         if not fails:
@@ -104,15 +108,16 @@ class ExecutorMachine(OnALoop):
         finally:
             self.cloud.heal()
 
-    def predict(self, kind, fault, result):
+    def predict(self, kind, fault, result, is_repeatable=False):
         """The model: what a call gives, and the state that it leaves."""
+        is_repeatable = is_repeatable or self.recover
         if self.state != "ready":
             return ExecutorUnusable
-        if self.kernel == "gone" or fault == "malformed" or (fault in LOSSES and not self.recover):
+        if self.kernel == "gone" or fault in MALFORMED or (fault in LOSSES and not is_repeatable):
             self.state = "poisoned"
             if self.kernel == "known dead" or (self.kernel == "gone" and self.was_known_dead):
                 return SetupError
-            return ProtocolError if fault == "malformed" and self.kernel != "gone" else TransportError
+            return ProtocolError if fault in MALFORMED and self.kernel != "gone" else TransportError
         finds_no_kernel = self.kernel == "cold" or (self.kernel == "dead" and kind != "file")
         if finds_no_kernel and (kind == "action" or not self.recover):
             result = KernelDied
@@ -124,7 +129,7 @@ class ExecutorMachine(OnALoop):
 
     def check(self, kind, fault, result, function, *args, skip=0):
         requests = self.cloud.count()
-        expected = self.predict(kind, fault, result)
+        expected = self.predict(kind, fault, result, is_repeatable=skip > 0)
         assert self.outcome(function, *args, fault=fault, skip=skip) == expected
         if expected is ExecutorUnusable:
             assert self.cloud.count() == requests
@@ -136,10 +141,12 @@ class ExecutorMachine(OnALoop):
         self.executor.execution_timeout = timeout
         return (await self.executor.execute(code)).output
 
-    @rule(word=st.sampled_from(["echo", "answer", "raise", "die", "spin"]), fault=faults)
+    @rule(word=st.sampled_from(["echo", "answer", "raise", "die", "fault", "spin"]), fault=faults)
     def act(self, word, fault):
         tag = next(self.tags)
-        result = {"raise": CodeError, "die": KernelDied, "spin": ExecutionTimeout}.get(word, tag)
+        result = {"raise": CodeError, "fault": CodeError, "die": KernelDied, "spin": ExecutionTimeout}.get(
+            word, tag
+        )
         self.check("action", fault, result, self.execute, f"{word} {tag}", 0.002 if word == "spin" else PATIENCE)
 
     @rule(fault=faults, at_answer=st.booleans())
@@ -202,6 +209,25 @@ class ExecutorMachine(OnALoop):
             self.close(None)
         for tag, call in zip(tags, calls, strict=True):
             assert (close and isinstance(call.exception(), ExecutorError)) or call.result() == tag
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive" and self.library == "asyncio")
+    @rule()
+    def give_up_a_blocking_call_while_the_loop_is_paused(self):
+        """The call waits for its turn behind an action. Once it has raised, it must never run."""
+        tag, held = next(self.tags), Held()
+        self.cloud.inject("exec", held)
+        first = self.portal.start_task_soon(self.execute, f"echo {tag}")
+        assert held.arrived.wait(PATIENCE)
+        self.never.add(f"echo late {tag}")
+        tasks = self.count_tasks()
+        with ThreadPoolExecutor(1) as thread:
+            late = thread.submit(self.executor.blocking, f"echo late {tag}")
+            wait_until(lambda: self.count_tasks() > tasks)
+            with self.loop_paused():
+                assert isinstance(late.exception(PATIENCE), ExecutorUnusable)
+                held.released.set()
+                assert held.applied.wait(PATIENCE)
+        assert first.result() == tag
 
     @rule()
     def interrupt_between_actions(self):

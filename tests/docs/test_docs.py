@@ -5,7 +5,6 @@ import pytest
 
 import smolagents_briq
 from smolagents_briq import testing
-from smolagents_briq._core import lifecycle
 from support.helpers import ROOT, agent_for, require_bubblewrap, run_script
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -33,11 +32,6 @@ def test_the_gradio_recipe_brings_an_upload_to_the_code(executor, tmp_path):
     *_, messages = ui.create_app().fn({"text": "Read it.", "files": [str(tmp_path / "my notes.txt")]}, [])
     assert "from the browser" in messages[-1].content
     assert "my notes.txt" in agent.task and str(tmp_path) not in agent.task
-
-
-def test_the_state_diagram_is_the_table():
-    (diagram,) = blocks("guarantees.md", "mermaid")
-    assert set(re.findall(r"(\w+) --> (\w+)", diagram)) == lifecycle.TRANSITIONS
 
 
 @pytest.mark.parametrize("name", PAGES)

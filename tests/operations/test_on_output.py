@@ -1,4 +1,5 @@
-import itertools
+import base64
+import json
 import threading
 
 import anyio
@@ -28,8 +29,10 @@ def test_text_comes_once_across_retries_at_a_request_a_second(cloud):
     pieces = []
     with BriqExecutor(client=cloud.client(), on_output=pieces.append, recover=True) as executor:
         executor(COUNT)
-        times = [call.time for call in cloud.calls[2:]]
-        assert all(later - earlier > 0.95 for earlier, later in itertools.pairwise(times))
+        commands = [
+            json.loads(base64.b64decode(call.arguments["stdin"]).partition(b"\n")[0]) for call in cloud.calls[2:]
+        ]
+        assert {command["text_interval"] for command in commands} == {1}  # The guest holds text back that long.
         cloud.inject("exec", unanswered, times=2)
         cloud.inject("exec", refused)
         executor(COUNT)

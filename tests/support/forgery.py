@@ -16,3 +16,9 @@ def forge(body=b"", **changes):
         return ExecResult(as_output(json.dumps(header).encode() + b"\n" + body), "", 0)
 
     return fault
+
+
+def mismatched(call, apply):
+    """A fault that gives a well-formed reply to an earlier request."""
+    apply()
+    return ExecResult(as_output(b'{"type": "Reply", "id": 0, "result": "stale"}\n'), "", 0)

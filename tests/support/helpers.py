@@ -15,6 +15,16 @@ from smolagents_briq.testing import ScriptedModel
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60  # for what should come at once; only a failing test waits this long
 
+# The start of a script that uses the stand-in, and says at its exit how many sandboxes are left.
+IN_MEMORY = """
+from support.fake_briq import Cloud, Held
+from support.memory_machine import MemoryMachine
+from smolagents_briq import AsyncBriqExecutor, BriqExecutor
+import atexit, threading
+cloud = Cloud(MemoryMachine)
+atexit.register(lambda: print("left", len(cloud.machines)))
+"""
+
 
 def agent_for(executor, *actions, **options):
     options = {"tools": [], "model": ScriptedModel(*actions), "verbosity_level": -1, **options}

@@ -78,6 +78,8 @@ class MemoryMachine:
         word, _, tag = code.partition(" ")
         if word == "raise":
             return Reply("error", name="ValueError", result=tag)
+        if word == "fault":
+            raise OSError(f"a fault in the supervisor, at {tag}")
         if word == "answer":
             return Reply("final", body=encoded(tag))
         if word == "die":

@@ -1,9 +1,11 @@
 """The base of the two Hypothesis state machines."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import threading
+from unittest import mock
 
 import anyio
 from anyio.from_thread import start_blocking_portal
@@ -28,7 +30,7 @@ class OnALoop(RuleBasedStateMachine):
         self.threads = set(threading.enumerate())
         self.stack = contextlib.ExitStack()
         self.portal = self.stack.enter_context(start_blocking_portal(self.library))
-        self.tasks = len(self.portal.call(anyio.get_running_tasks))
+        self.tasks = self.count_tasks()
         self.cloud = Cloud(MemoryMachine)
         self.stack.callback(self.cloud.close)
         self.log = []
@@ -42,6 +44,25 @@ class OnALoop(RuleBasedStateMachine):
         OnALoop.steps += 1
         assert {record.getMessage().partition(": ")[2] for record in self.log if "->" in record.msg} <= MOVES
 
+    def count_tasks(self):
+        return len(self.portal.call(anyio.get_running_tasks))
+
+    @contextlib.contextmanager
+    def loop_paused(self):
+        """An asyncio loop runs nothing and says that it is not running, as between two `Runner.run` calls."""
+        resumed = threading.Event()
+
+        def pause():
+            with mock.patch.object(asyncio.get_running_loop(), "is_running", lambda: False):
+                resumed.wait()
+
+        pausing = self.portal.start_task_soon(pause)
+        try:
+            yield
+        finally:
+            resumed.set()
+            pausing.result()
+
     def assert_named(self, errors):
         """Each sandbox that is left is named in an error and in an ERROR log line."""
         notes = str([getattr(error, "__notes__", None) for error in errors])
@@ -51,7 +72,7 @@ class OnALoop(RuleBasedStateMachine):
     def teardown(self):
         with self.stack:
             self.finish()
-            wait_until(lambda: len(self.portal.call(anyio.get_running_tasks)) == self.tasks)
+            wait_until(lambda: self.count_tasks() == self.tasks)
         wait_until(lambda: set(threading.enumerate()) <= self.threads)
 
     @classmethod

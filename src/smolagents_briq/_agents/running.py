@@ -12,8 +12,8 @@ from typing import Any, Self
 from smolagents import ActionStep, FinalAnswerStep, MultiStepAgent
 from smolagents.memory import MemoryStep
 
+from .._concurrency.threads import wait
 from .._runs import Run, poison_of
-from .._threads import wait
 
 _END = object()
 
@@ -23,7 +23,7 @@ def stop_when_poisoned(step: MemoryStep, agent: MultiStepAgent) -> None:
 
     Raises the error that poisoned the executor. The failed step stays in the agent's memory.
     """
-    cause = poison_of(agent)
+    cause = poison_of(agent, step)
     is_unwinding = not isinstance(sys.exception(), Exception | None)  # callbacks run in a `finally`
     has_answer = isinstance(step, FinalAnswerStep) or getattr(step, "is_final_answer", False)
     if cause is None or is_unwinding or has_answer:
@@ -64,7 +64,10 @@ def stream_agent(
 
 
 class _Stream:
-    """It holds no task group or cancel scope, so an async generator may yield inside its block."""
+    """The context manager of `stream_agent`.
+
+    It holds no task group or cancel scope, so an async generator may yield inside its block.
+    """
 
     def __init__(self, agent: MultiStepAgent, task: str, run_arguments: dict[str, Any]) -> None:
         self._agent = agent
@@ -81,6 +84,8 @@ class _Stream:
 
 
 class _Events:
+    """The events of a run, which its thread produces one at a time, as each is asked for."""
+
     def __init__(self, run: Run, begin: Callable[[], Iterator[Any]]) -> None:
         self.run = run
         self._begin = begin

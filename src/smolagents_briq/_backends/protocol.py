@@ -80,6 +80,14 @@ class Backend(Protocol):
         """Does no I/O."""
 
 
+def plan_sandbox(backend: Backend) -> tuple[Sandbox, list[str]]:
+    """A sandbox that is yet to be created, and the secrets that no error may show.
+
+    The protocol's members have underscores because the backends are public, and the protocol is not.
+    """
+    return backend._new_sandbox(), list(backend._secret_env.values())  # noqa: SLF001
+
+
 def check_variables(
     env: Mapping[str, str] | None, secret_env: Mapping[str, str] | None
 ) -> tuple[dict[str, str], dict[str, str]]:

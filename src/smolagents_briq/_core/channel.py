@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from typing import Protocol
 
 import anyio
 
+from .._backends.backoff import Backoff
 from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone
+from .._concurrency.threads import in_thread_if_large
 from .._concurrency.timer import Timer
 from .._errors import ProtocolError, Refused, TransportError
 from .._limits import Limits
-from .._threads import in_thread_if_large
 from .._wire import exceptions
 from .._wire.messages import (
     STOP_GRACE,
@@ -30,12 +32,11 @@ from .._wire.messages import (
 )
 from .._wire.parsing import Malformed
 from .._wire.text import DETAIL_CHARS
+from .lifecycle import Event, StateMachine
 
 _LONGEST_WAIT = 50.0  # with the slack, within briq's 60 s for a short exec
 _SLACK = 8.0  # for a reply's journey, and a cold wake
 _OVERRUN = STOP_GRACE + 4.0  # past a job's timeout, for the supervisor to stop it and say so
-_ATTEMPTS = 6
-_PATIENCE = 20.0  # after the first lost reply
 _ESCAPE_BYTES = 6  # the most that one character takes in JSON
 _MAX_NAME_CHARS = 200
 _LOST_IN_SLEEP = "The kernel was lost when the sandbox slept or restarted."
@@ -57,13 +58,18 @@ class Channel:
     It keeps a deadline of its own for each job, since a hostile guest may ignore the one that it was given.
     """
 
-    def __init__(self, sandbox: Sandbox, limits: Limits, recover: bool) -> None:
+    def __init__(self, sandbox: Sandbox, machine: StateMachine, limits: Limits) -> None:
         self._sandbox = sandbox
+        self._machine = machine
         self._limits = limits
-        self._recover = recover
         self._boot = ""
         self._id = 0
         self._max_body = 0
+        self._heard_at = 0.0  # by the wall clock, which runs on while the host is suspended
+
+    @property
+    def has_just_heard(self) -> bool:
+        return 0 <= time.time() - self._heard_at < self._sandbox.poll_interval
 
     async def run(self, request: Request, max_body: int, follower: Follower | None = None) -> Reply:
         """Open a new job, and follow it to its end."""
@@ -75,13 +81,13 @@ class Channel:
             except PackagesUnavailable as error:
                 return Reply("error", failure="install", result=str(error))
             request = replace(request, args={**request.args, "needs": needs})
-        return await self._follow(request, request.timeout, follower, self._recover)
+        return await self._follow(request, request.timeout, follower)
 
     async def stop(self) -> Reply:
         """Stop the latest job, or bar it if it has not arrived. Repeating this is always safe."""
-        return await self._follow(Stop(), 0, None, ask_again=True)
+        return await self._follow(Stop(), 0, None)
 
-    async def _follow(self, command: Command, timeout: float, follower: Follower | None, ask_again: bool) -> Reply:
+    async def _follow(self, command: Command, timeout: float, follower: Follower | None) -> Reply:
         poll_interval = self._sandbox.poll_interval
         text_interval = poll_interval if follower and follower.wants_text else 0.0
         left = timeout + _OVERRUN
@@ -95,7 +101,7 @@ class Channel:
                 command, boot=self._boot, id=self._id, cursor=cursor, wait=wait, text_interval=text_interval
             )
             sent, timer = anyio.current_time(), Timer(wait + _SLACK)
-            report = await self._exchange(command, timer, ask_again)
+            report = await self._exchange(command, timer)
             if isinstance(report, Running):
                 await anyio.sleep_until(sent + poll_interval)  # however fast a hostile guest answers
                 left -= max(timer.elapsed, poll_interval)
@@ -125,32 +131,34 @@ class Channel:
         except PackagesUnavailable as error:
             return ToolResult(error=exceptions.describe(ImportError(), str(error)))
 
-    async def _exchange(self, command: Command, timer: Timer, ask_again: bool) -> Report:
+    async def _exchange(self, command: Command, timer: Timer) -> Report:
         message = await in_thread_if_large(len(command.body), pack, command)
         text_bytes = STREAM_BYTES if command.text_interval else 0
         max_header = _ESCAPE_BYTES * (self._limits.output_chars + 2 * DETAIL_CHARS + text_bytes)
         is_opening = isinstance(command, Request)
-        losses: list[float] = []
+        retries: Backoff | None = None  # from the first lost reply onwards
         while True:
             try:
                 data = await self._sandbox.exchange(message, timer, max_header + self._max_body, _is_start(command))
             except SupervisorGone:
-                return _died(has_run=bool(losses) or not is_opening)
+                return _died(has_run=retries is not None or not is_opening)
             except Refused as refusal:
-                if is_opening and not losses:
+                if is_opening and retries is None:
                     raise
                 raise TransportError(str(refusal)) from refusal.__cause__  # its job is left running
             except ReplyLost as lost:
-                losses.append(anyio.current_time())
-                if not ask_again or len(losses) == _ATTEMPTS or losses[-1] - losses[0] > _PATIENCE:
-                    raise TransportError(
-                        f"The sandbox's reply was lost, so the call may or may not have run: {lost}"
-                    ) from lost.__cause__
-                await anyio.sleep(max(command.text_interval, self._sandbox.poll_interval * 2 ** (len(losses) - 3)))
+                error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")
+                if is_opening and not _is_start(command):
+                    self._machine.report(Event.REPLY_LOST, error)
+                limits = self._limits
+                retries = retries or Backoff(limits.boot_timeout if _is_start(command) else limits.transfer_timeout)
+                if self._machine.cause is error or not await retries.sleep(command.text_interval):
+                    raise error from lost.__cause__
             else:
                 report = await in_thread_if_large(len(data), self._validate, command, data, max_header)
                 if _is_start(command):
                     self._boot = report.boot
+                self._heard_at = time.time()
                 return report
 
     def _validate(self, command: Command, data: bytearray, max_header: int) -> Report:

@@ -1,35 +1,42 @@
-"""Nothing left behind: owning a sandbox from its create to its confirmed destruction.
+"""Creating a sandbox and destroying it, where no cancellation can reach.
 
-Both run in threads that the interpreter waits for, and the destroy starts before any await. So no
-cancellation can stop either one, not even `task.cancel()`, which pierces anyio's shields.
+Both run in threads, and the destroy starts before any await. So it happens after `task.cancel()`, which pierces
+anyio's shields, and after the event loop has ended.
 """
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from typing import Any
 
 import anyio
 
 from .._backends.protocol import Sandbox
-from .._errors import ExecutorError, ExecutorUnusable, SetupError
+from .._concurrency.threads import call_into, start_thread, wait
+from .._errors import ExecutorError, SetupError
 from .._limits import Limits
 from .._telemetry import logger, span
-from .._threads import start_thread, wait, wait_shielded
-from .lifecycle import Lifecycle, StateMachine
-
-_COURTESY = 1.0  # how long a cancelled caller stays, since most destroys end by then
+from .lifecycle import Event, StateMachine
 
 
-class Tenure:
-    def __init__(self, sandbox: Sandbox, lifecycle: StateMachine, limits: Limits) -> None:
+class Provisioner:
+    """Sees to it that a sandbox which may exist is destroyed, or else named in an error and an ERROR line.
+
+    A backend's call may never return, so it runs in a daemon thread. The interpreter's exit waits for a second
+    thread instead, which watches the destroy for `cleanup_timeout`.
+    """
+
+    def __init__(self, sandbox: Sandbox, machine: StateMachine, limits: Limits) -> None:
         self._sandbox = sandbox
-        self._lifecycle = lifecycle
+        self._machine = machine
         self._limits = limits
         self._abandoned = threading.Event()
         self._creating: Future[None] | None = None
         self._destroying: Future[None] | None = None
+        self._watching: Future[None] | None = None
         self._lock = threading.RLock()
 
     @property
@@ -41,8 +48,8 @@ class Tenure:
         with span("create", self._sandbox):
             with self._lock:
                 if self._abandoned.is_set():
-                    raise self._lifecycle.unusable()
-                self._creating = start_thread(self._sandbox.create, timeout, self._abandoned, daemon=False)
+                    raise self._machine.unusable()
+                self._creating = start_thread(self._sandbox.create, timeout, self._abandoned)
             with anyio.move_on_after(timeout):
                 await wait(self._creating)
                 return self._creating.result()
@@ -52,41 +59,22 @@ class Tenure:
             )
 
     def begin_destroy(self) -> Future[None]:
-        """From any thread. It joins a destroy that is under way, and retries one that failed."""
+        """Start a destroy, unless one is under way or has succeeded. Any thread may call this.
+
+        The future is done within `cleanup_timeout`, with the backend's error or with ours.
+        """
         with self._lock:
-            self._lifecycle.poison(ExecutorUnusable("It was closed."))
             self._abandoned.set()
-            if self._destroying is None or (self._destroying.done() and self._destroying.exception()):
-                self._destroying = start_thread(self._destroy, daemon=False)
-            return self._destroying
-
-    async def see_through(self, destroying: Future[None], *, shield: bool, spent: float = 0) -> None:
-        timeout = max(0, self._limits.cleanup_timeout - spent)
-        with anyio.move_on_after(timeout, shield=shield):
-            await wait_shielded(destroying, min(_COURTESY, timeout))
-            await wait(destroying)
-        self._conclude(destroying)
-
-    def see_through_blocking(self, destroying: Future[None]) -> None:
-        futures.wait([destroying], min(self._limits.cleanup_timeout, threading.TIMEOUT_MAX))
-        self._conclude(destroying)
-
-    def _conclude(self, destroying: Future[None]) -> None:
-        """Raise the destroy's error, or our own if it has not ended by now."""
-        if destroying.done():
-            return destroying.result()
-        self._destroying = None  # so that a retry does not wait for it again
-        error = ExecutorError(
-            f"Sandbox {self._sandbox.label} was not destroyed in {self._limits.cleanup_timeout:g} s "
-            "(cleanup_timeout), and may still exist. Close the executor again, or destroy it by hand."
-        )
-        logger.error("%s", error)
-        raise error
+            if self._destroying is None or _has_failed(self._destroying):
+                self._destroying, self._watching = _start_or_call(self._destroy, daemon=True), None
+            if self._watching is None or _has_failed(self._watching):
+                self._watching = _start_or_call(self._watch, self._destroying, daemon=False)
+            return self._watching
 
     def _destroy(self) -> None:
         with span("cleanup", self._sandbox):
             if self._creating is not None:
-                self._creating.exception()  # waits for it
+                futures.wait([self._creating])
             try:
                 self._sandbox.destroy(self._limits.cleanup_timeout)
             except Exception as error:
@@ -94,4 +82,28 @@ class Tenure:
                 logger.error("%s The cause: %r", warning, error)
                 error.add_note(warning)
                 raise
-            self._lifecycle.move(Lifecycle.DESTROYED)
+            self._machine.report(Event.DESTROY_CONFIRMED)
+
+    def _watch(self, destroying: Future[None]) -> None:
+        timeout = self._limits.cleanup_timeout
+        if futures.wait([destroying], min(timeout, threading.TIMEOUT_MAX)).done:
+            return destroying.result()
+        error = ExecutorError(
+            f"Sandbox {self._sandbox.label} was not destroyed in {timeout:g} s (cleanup_timeout), "
+            "and may still exist. Close the executor again, or destroy it by hand."
+        )
+        logger.error("%s", error)
+        raise error
+
+
+def _has_failed(future: Future[None]) -> bool:
+    return future.done() and future.exception() is not None
+
+
+def _start_or_call(function: Callable[..., None], *args: Any, daemon: bool) -> Future[None]:
+    try:
+        return start_thread(function, *args, daemon=daemon)
+    except RuntimeError:  # Python 3.12 starts no thread from an atexit handler, and the destroy must happen.
+        future: Future[None] = Future()
+        call_into(future, function, *args)
+        return future

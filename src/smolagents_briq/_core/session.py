@@ -5,24 +5,23 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import NoReturn
 
 import anyio
 
 from .._backends.protocol import Sandbox
+from .._concurrency.tasks import Call, TaskRunner
+from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, KernelDied, ProtocolError, SetupError
 from .._limits import Limits
 from .._telemetry import logger, span
-from .._threads import Detached, Loop, wait, wait_shielded
 from .._wire.messages import Reply, Request
 from .._wire.text import DETAIL_CHARS, clip
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
-from .lifecycle import Lifecycle, StateMachine
+from .lifecycle import Event, Lifecycle, StateMachine
 
-E = TypeVar("E", bound=ExecutorError)
-
-STOP_WAIT = 1.7  # how long a cancelled caller stays to see the code stopped
+_STOP_WAIT = 1.7  # how long a cancelled call stays to see the code stopped
 VARIABLES_GONE = (
     "The next action gets a new kernel. Variables, imports and functions from earlier actions are gone; "
     "the tools, the variables that you were given, packages and files remain."
@@ -33,10 +32,17 @@ _SHORTEST_SECRET = 4  # hiding a shorter one would garble the text, and give it 
 
 
 class Session:
+    """Runs jobs in a sandbox's kernel, and remembers what that kernel has been given.
+
+    A job that is cancelled is stopped in the sandbox too. A kernel that is lost is replaced before the next job,
+    and the new one gets the same tools and variables.
+    """
+
     def __init__(
         self,
         sandbox: Sandbox,
-        lifecycle: StateMachine,
+        machine: StateMachine,
+        tasks: TaskRunner,
         limits: Limits,
         secrets: Iterable[str],
         *,
@@ -52,12 +58,14 @@ class Session:
         self.tools: dict[str, str] = {}  # by name, the digest of each
         self.variables: dict[str, str] = {}
         self.resets: set[str] = set()  # variables to put back before the next action
-        self.has_untold_loss = False  # of a kernel, which the model is yet to hear of
-        self._lifecycle = lifecycle
+        self.must_report_restart = False  # whether a kernel was lost, and the model has not been told
+        self.interrupt: anyio.CancelScope | None = None  # Cancelling it stops the latest action.
+        self._machine = machine
+        self._tasks = tasks
         self._secrets = sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)
-        self._channel = Channel(sandbox, limits, recover)
+        self._channel = Channel(sandbox, machine, limits)
         self._has_kernel = False
-        self._stopping: Detached[Reply] | None = None
+        self._stopping: Call[Reply] | None = None
 
     async def boot(self, needs: Iterable[list[str]] = ()) -> None:
         """Start a kernel, with the tools and variables that have been sent. Raises `SetupError`."""
@@ -83,14 +91,15 @@ class Session:
                 raise SetupError(self.detail(f"The kernel did not start. {reply.result or late}\n{reply.logs}"))
         self._has_kernel = True
 
-    async def settle(self) -> None:
-        """Wait for the stop that an earlier caller left under way."""
+    async def wait_stopped(self) -> None:
+        """Wait for the stop that an earlier call left under way."""
         if self._stopping:
             await wait(self._stopping.future)
             self._stopping = None
 
     async def act(self, request: Request, max_body: int, follower: Follower, interrupt: anyio.CancelScope) -> Reply:
         """Run an action once, whatever happens. Cancelling `interrupt` stops it."""
+        self.interrupt = interrupt
         async with self._stopping_if_cancelled():
             with interrupt:
                 await self._prepare()
@@ -103,7 +112,8 @@ class Session:
 
     async def request(self, request: Request, max_body: int = _REPORT_BYTES) -> Reply:
         """Run a job that is safe to repeat, within its timeout. The reply is `ok` or `error`."""
-        for _ in range(1 + self.recover):
+        attempts = 2 if self.recover else 1
+        for _ in range(attempts):
             async with self._stopping_if_cancelled():
                 await self._prepare()
                 reply = Reply("timeout")
@@ -113,25 +123,24 @@ class Session:
                 return reply
             if reply.status == "timeout":
                 error = ExecutionTimeout(f"The call was given up after {request.timeout:g} s (transfer_timeout).")
-                raise error if request.op in _TRANSFERS else self.lose_control(error)
+                if request.op in _TRANSFERS:
+                    raise error
+                self.fail(Event.TIMED_OUT, error)
             if reply.status != "died":
                 raise ProtocolError("The sandbox's reply does not fit the request.")
-            self.has_untold_loss = True
-        raise self.lose_control(KernelDied(self.detail(reply.result)))
+            self.must_report_restart = True
+        self.fail(Event.KERNEL_DIED, KernelDied(self.detail(reply.result)))
 
     async def is_alive(self) -> bool:
+        """Whether the kernel is there. A sandbox that answered a moment ago cannot have slept, and is not asked."""
+        if self._has_kernel and self._channel.has_just_heard:
+            return True
         return (await self._channel.run(Request("ping"), 0)).status == "ok"
 
-    def lose_control(self, error: E) -> E:
-        """For the rows of the lifecycle table that `recover` turns from poisoned to ready."""
-        if not self.recover:
-            self._lifecycle.poison(error)
-        return error
-
-    def abandon(self) -> None:
-        """Give up a stop that is under way, since the sandbox is being destroyed."""
-        if stopping := self._stopping:
-            stopping.cancel()
+    def fail(self, event: Event, error: ExecutorError) -> NoReturn:
+        """Report what has gone wrong, and raise it."""
+        self._machine.report(event, error)
+        raise error
 
     def install_error(self, reply: Reply) -> SetupError:
         return SetupError(
@@ -152,8 +161,7 @@ class Session:
             try:
                 await self.boot()
             except SetupError as error:
-                self._lifecycle.poison(error)
-                raise
+                self.fail(Event.RESTART_FAILED, error)
 
     async def _run(self, request: Request, max_body: int, follower: Follower | None = None) -> Reply:
         try:
@@ -161,19 +169,21 @@ class Session:
         except ExecutorError:
             raise
         except BaseException:
-            # A transfer is atomic, and the next job bars it. Anything else has to be stopped, by a
-            # task that a second cancellation cannot reach.
-            if request.op not in _TRANSFERS and self._lifecycle.state is Lifecycle.READY:
-                self._stopping = Detached(Loop(), self._stop, request)
+            # A transfer is atomic, and the next job bars it. Anything else has to be stopped, in a task of
+            # its own, which outlives this cancelled one and ends when the executor is closed.
+            if request.op not in _TRANSFERS and self._machine.state is Lifecycle.READY:
+                self._stopping = self._tasks.start(self._stop, request)
             raise
 
     async def _stop(self, request: Request) -> Reply:
         try:
             reply = self._note(request, await self._channel.stop())
+        except ProtocolError as error:
+            self.fail(Event.MALFORMED_REPLY, error)
         except ExecutorError as error:
-            self._lifecycle.poison(error)
-            raise
-        self.has_untold_loss |= reply.kernel_lost
+            self.fail(Event.UNREACHABLE, error)
+        if reply.kernel_lost:
+            self.must_report_restart = True
         return reply
 
     def _note(self, request: Request, reply: Reply) -> Reply:
@@ -191,6 +201,7 @@ class Session:
             raise
         except BaseException:
             if self._stopping:
-                self.lose_control(ExecutionInterrupted("The caller was cancelled, and its code was stopped."))
-                await wait_shielded(self._stopping.future, STOP_WAIT)
+                error = ExecutionInterrupted("The caller was cancelled, and its code was stopped.")
+                self._machine.report(Event.INTERRUPTED, error)
+                await wait_shielded(self._stopping.future, _STOP_WAIT)
             raise

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import anyio
 from smolagents.local_python_executor import CodeOutput
 
+from .._concurrency.threads import call_user
+from .._core.lifecycle import Event
 from .._core.session import VARIABLES_GONE, Session
 from .._errors import (
     CodeError,
     ExecutionInterrupted,
     ExecutionTimeout,
-    ExecutorError,
     KernelDied,
     OutputLimitError,
     ProtocolError,
 )
 from .._telemetry import logger
-from .._threads import call_user
-from .._tools.host import HostTools
 from .._wire.messages import Reply, Request, ToolCall, ToolResult
 from .._wire.text import DETAIL_CHARS, clip
 from .variables import decode
@@ -30,11 +28,21 @@ OnOutput = Callable[[str], object]
 
 _CALLBACK_GRACE = 5.0
 _RESTARTED = "[The kernel was restarted: variables, imports and functions from earlier actions are gone.]\n"
-_served: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("served", default=())
+
+
+class ToolServer(Protocol):
+    """Whoever answers an action's calls to host tools."""
+
+    @property
+    def may_be_called(self) -> bool: ...
+
+    async def serve(self, call: ToolCall) -> ToolResult: ...
 
 
 class Action:
-    def __init__(self, session: Session, host_tools: HostTools, timeout: float, on_output: OnOutput | None):
+    """One run of a piece of code. It passes on what the code prints, and serves its calls to host tools."""
+
+    def __init__(self, session: Session, host_tools: ToolServer, timeout: float, on_output: OnOutput | None):
         self.wants_text = on_output is not None
         self.interrupt = anyio.CancelScope()
         self._session = session
@@ -43,12 +51,6 @@ class Action:
         self._on_output = on_output
         self._callback_seconds = timeout + _CALLBACK_GRACE
         self._has_callback_failed = False
-        self._marker = object()
-
-    @property
-    def is_caller(self) -> bool:
-        """Whether the current code is this action's host tool or `on_output`."""
-        return self._marker in _served.get()
 
     async def run(self, code: bytes) -> CodeOutput:
         session = self._session
@@ -58,12 +60,7 @@ class Action:
         max_body = max(
             session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
         )
-        token = _served.set((*_served.get(), self._marker))
-        try:
-            reply = await session.act(request, max_body, self, self.interrupt)
-        finally:
-            _served.reset(token)
-        return await self._conclude(reply)
+        return await self._conclude(await session.act(request, max_body, self, self.interrupt))
 
     async def on_call(self, call: ToolCall) -> ToolResult:
         return await self._host_tools.serve(call)
@@ -89,12 +86,13 @@ class Action:
 
     async def _conclude(self, reply: Reply) -> CodeOutput:
         session, budget = self._session, self._session.limits.output_chars
-        if len(reply.logs) + len(reply.result or "") > budget + DETAIL_CHARS * (reply.status != "ok"):
+        error_chars = 0 if reply.status == "ok" else DETAIL_CHARS
+        if len(reply.logs) + len(reply.result or "") > budget + error_chars:
             raise ProtocolError("The sandbox's output is over its limit.")
         logs = reply.logs
-        if session.has_untold_loss and not reply.kernel_lost:
+        if session.must_report_restart and not reply.kernel_lost:
             logs = clip(_RESTARTED + logs, max(0, budget - len(reply.result or "")))
-        session.has_untold_loss = False
+        session.must_report_restart = False
         if reply.status == "ok":
             return CodeOutput(output=reply.result, logs=logs, is_final_answer=False)
         if reply.status == "final":
@@ -103,7 +101,7 @@ class Action:
             kind = OutputLimitError if reply.failure == "output_limit" else CodeError
             traceback = session.redact(reply.result or reply.name)
             raise kind(traceback, name=reply.name, traceback=traceback, logs=logs)
-        raise session.lose_control(self._mishap(reply, logs))
+        self._raise_cut_short(reply, logs)
 
     async def _answer(self, reply: Reply, logs: str) -> Any:
         try:
@@ -112,16 +110,17 @@ class Action:
             text = f"The host cannot take this answer: {error}. Return lists and dicts instead."
             raise CodeError(text, name=type(error).__name__, traceback=text, logs=logs) from None
 
-    def _mishap(self, reply: Reply, logs: str) -> ExecutorError:
-        if not self._session.recover:
-            sequel = "The executor is now unusable; one made with recover=True would go on."
+    def _raise_cut_short(self, reply: Reply, logs: str) -> NoReturn:
+        session = self._session
+        if not session.recover:
+            outlook = "The executor is now unusable; one made with recover=True would go on."
         else:
-            sequel = VARIABLES_GONE if reply.kernel_lost else "Variables are kept."
+            outlook = VARIABLES_GONE if reply.kernel_lost else "Variables are kept."
         if reply.status == "died":
-            return KernelDied(f"{self._session.detail(reply.result)} {sequel}", logs=logs)
+            session.fail(Event.KERNEL_DIED, KernelDied(f"{session.detail(reply.result)} {outlook}", logs=logs))
         if reply.status == "timeout":
             text = f"The action timed out after {self._timeout:g} s (execution_timeout) and was stopped."
-            return ExecutionTimeout(f"{text} Do less in one action. {sequel}", logs=logs)
+            session.fail(Event.TIMED_OUT, ExecutionTimeout(f"{text} Do less in one action. {outlook}", logs=logs))
         if not self.interrupt.cancel_called:
             raise ProtocolError("The sandbox stopped an action that nobody interrupted.")
-        return ExecutionInterrupted(f"The action was interrupted. {sequel}", logs=logs)
+        session.fail(Event.INTERRUPTED, ExecutionInterrupted(f"The action was interrupted. {outlook}", logs=logs))

@@ -10,9 +10,9 @@ from typing import IO
 
 import anyio
 
+from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
 from .._errors import ExecutionTimeout, ProtocolError, Refused
-from .._threads import in_thread, in_thread_if_large
 from .._wire.messages import Op, Request
 from .._wire.parsing import Buffer, Malformed, expect, is_printable, parse_json
 

@@ -44,14 +44,18 @@ _DISTRIBUTIONS = {
 }
 
 
-def check_specs(specs: Iterable[str] | None) -> list[str]:
-    """The entries that may need installing: not `*`, and not the standard library."""
+def as_list(specs: Iterable[str] | None) -> list[str]:
     if isinstance(specs, (str, bytes)):
         raise TypeError(f"Packages are given as a list: write [{specs!r}]")
     if not isinstance(specs, Iterable | None):
         raise TypeError(f"Packages come first, as a list, not {specs!r}. Pass other arguments by name.")
+    return list(specs or ())
+
+
+def check_specs(specs: Iterable[str] | None) -> list[str]:
+    """The entries that may need installing: not `*`, and not the standard library."""
     wanted = []
-    for spec in specs or ():
+    for spec in as_list(specs):
         if isinstance(spec, os.PathLike):  # As text, Path('acme') would name a package on the index.
             spec = os.path.abspath(spec)
         if not isinstance(spec, str):

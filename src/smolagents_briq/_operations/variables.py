@@ -6,9 +6,9 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._concurrency.threads import in_thread
 from .._core.session import Session
 from .._errors import ProtocolError, Refused
-from .._threads import in_thread
 from .._wire.messages import Request
 from .._wire.parsing import Buffer, Malformed
 from .._wire.values.decoder import Decoder

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
+from .._concurrency.threads import in_thread
 from .._core.session import Session
 from .._errors import ProtocolError
 from .._operations.packages import needs_of
 from .._telemetry import logger
-from .._threads import in_thread
 from .._wire.messages import Request
 from .._wire.parsing import Malformed, expect, parse_json, printable
 from .distributions import Package, package_of

@@ -7,12 +7,12 @@ from typing import Any
 import anyio
 from smolagents import MultiStepAgent
 
+from .._concurrency.threads import call_user, in_thread
 from .._core.session import Session
 from .._errors import ProtocolError, Refused
 from .._operations.variables import decode, encode
 from .._runs import Run
 from .._telemetry import logger, span
-from .._threads import call_user, in_thread
 from .._wire import exceptions
 from .._wire.messages import ToolCall, ToolResult
 from .._wire.text import DETAIL_CHARS, clip

@@ -9,10 +9,10 @@ from typing import Any
 
 from smolagents import CodeAgent, LocalPythonExecutor, MultiStepAgent, Tool
 
+from .._concurrency.threads import in_thread
 from .._core.session import Session
 from .._errors import ProtocolError, Refused
 from .._runs import ungated
-from .._threads import in_thread
 from .._wire.messages import Request
 from .._wire.parsing import Malformed, expect, parse_json, printable
 from .environment import ToolEnvironment

@@ -217,9 +217,9 @@ async def test_a_destroy_has_a_deadline_and_can_be_retried(memory_cloud, caplog)
         async with AsyncBriqExecutor(client=memory_cloud.client(), limits=Limits(cleanup_timeout=0.5)) as executor:
             pass
     assert [record.levelname for record in caplog.records if "bq_000001" in record.message] == ["ERROR"]
+    held.released.set()
     await executor.aclose()
     assert executor.lifecycle is Lifecycle.DESTROYED
-    held.released.set()
 
 
 async def test_a_cancellation_is_never_grouped(memory_cloud):
@@ -342,7 +342,7 @@ async def test_a_reply_that_is_read_late_is_not_taken_for_an_overrun(memory_clou
 
 
 async def test_a_cancelled_block_stays_for_its_destroy(memory_cloud, monkeypatch):
-    monkeypatch.setattr("smolagents_briq._core.provisioning._COURTESY", 0)  # as if the destroy outlasted it
+    monkeypatch.setattr("smolagents_briq._core.owner.CANCEL_GRACE", 0)  # as if the destroy outlasted it
     memory_cloud.inject("destroy", held := Held())
 
     async def live():

@@ -12,7 +12,7 @@ from concurrent import futures
 from contextlib import closing, suppress
 from typing import TypeVar
 
-from ..._threads import start_thread
+from ..._concurrency.threads import start_thread
 from .sdk import Client, RemoteSandbox, destroy_sandbox, make_client
 
 T = TypeVar("T")

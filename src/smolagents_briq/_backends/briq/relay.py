@@ -75,4 +75,4 @@ if __name__ == "__main__":
     else:
         send(number, _collect(number, argument))
     sys.stdout.buffer.flush()
-    posix._exit(0)
+    posix._exit(0)  # noqa: SLF001

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import anyio
 
+from ..._concurrency.threads import in_thread, in_thread_if_large, in_thread_within
 from ..._concurrency.timer import Timer
 from ..._errors import ProtocolError, Refused, SetupError, TransportError
-from ..._threads import in_thread, in_thread_if_large, in_thread_within
 from ..._wire.parsing import expect, parse_json, printable
 from ..._wire.text import DETAIL_CHARS, clip
 from ..backoff import Backoff

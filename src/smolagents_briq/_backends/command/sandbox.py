@@ -15,10 +15,10 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._concurrency.threads import in_thread
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
 from ..._limits import Limits
-from ..._threads import in_thread
 from ..._wire.text import DETAIL_CHARS, clip
 from ..protocol import Needs
 from ..remote import REQUIREMENTS, guest_files

@@ -7,10 +7,10 @@ import threading
 import uuid
 from dataclasses import dataclass, replace
 
+from ..._concurrency.threads import in_thread
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
 from ..._limits import Limits
-from ..._threads import in_thread
 from ..protocol import KERNEL_REQUIREMENTS, Needs, ReplyLost
 from ..stream import StreamTransport
 from .interpreter import find_interpreter

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from ...._concurrency.threads import in_thread
 from ...._errors import SetupError
 from ...._guest.install.environment import SHARED_PACKAGES
 from ...._limits import Limits
 from ...._telemetry import logger
-from ...._threads import in_thread
 from ...protocol import Needs, PackagesUnavailable
 from ..interpreter import Interpreter
 from ..isolation.plan import Isolation, Plan

@@ -1,0 +1,243 @@
+"""The task that owns one sandbox, from its set-up to its cleanup."""
+
+from __future__ import annotations
+
+import contextvars
+import errno
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import anyio
+
+from .._backends.protocol import Sandbox
+from .._concurrency.tasks import Call, TaskRunner
+from .._concurrency.threads import wait, wait_shielded
+from .._errors import ExecutorUnusable, ProtocolError, SetupError, TransportError, raise_with_cleanup
+from .._limits import Limits
+from .._telemetry import logger, span
+from .lifecycle import Event, Lifecycle, StateMachine
+from .provisioning import Provisioner
+from .session import Session
+
+T = TypeVar("T")
+
+CANCEL_GRACE = 1.0  # how long a cancelled caller stays, since most destroys have ended by then
+_CREATE_GRACE = 0.5  # the same, when the destroy has to wait for a create
+MORE_DESCRIPTORS = "Close some files or executors, or raise the limit on open files (`ulimit -n`)."
+
+# The turns on whose behalf the current code runs. A host tool and `on_output` inherit it from their action.
+_enclosing_turns: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("turns", default=())
+
+
+class SandboxOwner:
+    """Runs a sandbox's set-up, its calls and the stopping of its actions, each as a child of one task.
+
+    Calls run one at a time, in order, once set-up has ended. Interrupting and closing do not wait in that queue,
+    and work from any thread. The owner holds no reference to its executor, so a forgotten one is collected.
+    """
+
+    def __init__(
+        self, sandbox: Sandbox, limits: Limits, secrets: Iterable[str], *, recover: bool, rich_values: bool
+    ) -> None:
+        self.sandbox = sandbox
+        self.machine = StateMachine(
+            recover, lambda old, new: logger.info("Sandbox %s: %s -> %s", sandbox.label, old, new)
+        )
+        self.tasks = TaskRunner()
+        self._provisioner = Provisioner(sandbox, self.machine, limits)
+        self.session = Session(
+            sandbox, self.machine, self.tasks, limits, secrets, recover=recover, rich_values=rich_values
+        )
+        self._setting_up: Call[None] | None = None
+        self._queue: anyio.Semaphore  # made by `start`, for the event loop that it runs in
+        self._turn: object = None  # identifies the call that is running
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has been neither started nor closed."""
+        return self._setting_up is None and self.machine.state is Lifecycle.CREATING
+
+    async def start(self, set_up: Callable[[], Awaitable[None]]) -> None:
+        """Spawn the task and run `set_up` in it, or join the start that is under way. A failure closes."""
+        if not self.is_new:
+            if self._setting_up and self.machine.state is Lifecycle.CREATING:
+                await self._join(self._setting_up)
+            return self.machine.check_ready()
+        self._queue = anyio.Semaphore(0, max_value=1, fast_acquire=True)
+        self.tasks.open()
+        self._setting_up = self.tasks.start(self._set_up, set_up)
+        try:
+            await self._join(self._setting_up)
+        except BaseException as error:
+            cause = error if isinstance(error, Exception) else ExecutorUnusable("Set-up was cancelled.")
+            self.machine.report(Event.START_FAILED, cause)
+            destroyed = self.begin_close()
+            if self._provisioner.is_creating:  # A create cannot be stopped, so what it makes is destroyed later.
+                await wait_shielded(destroyed, _CREATE_GRACE)
+            else:
+                await self.close_after(error)
+            raise
+
+    async def create(self) -> None:
+        """Create the sandbox, and give it a child task for whatever it needs the host to serve."""
+        await self._provisioner.create()
+        self.tasks.start(self.sandbox.serve)
+
+    async def call(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
+        """Await `function(*args)` in a child task, in its turn, inside a span with that name and attributes."""
+        self._check_callable()
+        if not self._is_on_loop():
+            raise ExecutorUnusable(
+                "This executor is unusable outside the event loop that started it, but to close it."
+            )
+        with self._explaining_cancellation():
+            return await self.tasks.run(self._take_turn, name, function, args, attributes)
+
+    def call_from_thread(self, call: Call[T]) -> T:
+        """Make a call to one of the executor's async methods through the portal, and block until it ends."""
+        self._check_callable()
+        self._refuse_on_loop()
+        if self.tasks.portal is None:
+            raise self.machine.unusable()
+        with self._explaining_cancellation():
+            return self.tasks.run_from_thread(call)
+
+    def interrupt(self) -> None:
+        if (scope := self.session.interrupt) and self.tasks.loop:
+            self.tasks.loop.call(scope.cancel)
+
+    def begin_close(self) -> futures.Future[None]:
+        """Cancel every call and start the destroy, which nothing can then stop. The future gives its outcome."""
+        self.machine.report(Event.CLOSED, ExecutorUnusable("It was closed."))
+        self.tasks.close()
+        return self._provisioner.begin_destroy()
+
+    async def close(self, *, shield: bool = False) -> None:
+        if not self._is_inherited():
+            await self.wait_destroyed(self.begin_close(), shield=shield)
+
+    async def close_after(self, error: BaseException | None) -> None:
+        """Close on the way out of a block, even a cancelled one, without hiding the block's own error."""
+        try:
+            await self.close(shield=True)
+        except Exception as failure:
+            raise_with_cleanup(error, failure)
+
+    async def wait_destroyed(self, destroyed: futures.Future[None], *, shield: bool) -> None:
+        await wait_shielded(destroyed, CANCEL_GRACE)
+        if not destroyed.done():
+            with anyio.CancelScope(shield=shield):
+                await wait(destroyed)
+        if self._is_on_loop() and not self._is_called_by_own_turn():
+            await wait_shielded(self.tasks.finished, CANCEL_GRACE)
+        destroyed.result()
+
+    def close_from_thread(self) -> None:
+        if self._is_inherited() or self.machine.state is Lifecycle.DESTROYED:
+            return
+        if not self._is_called_by_own_turn():
+            self._refuse_on_loop()
+        destroyed = self.begin_close()
+        if not self._is_on_loop():  # An async host tool may close its executor, but must not block the loop.
+            destroyed.result()
+
+    def on_executor_collected(self) -> None:
+        if self._is_inherited():
+            return
+        self.tasks.close()
+        if self.sandbox.may_exist:
+            label = self.sandbox.label
+            text = f"An executor was never closed, so its sandbox {label} was not destroyed. Use `with`."
+            warnings.warn(text, ResourceWarning, stacklevel=1)
+
+    async def _set_up(self, set_up: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await set_up()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            raise SetupError(f"Set-up failed: {error}. {MORE_DESCRIPTORS}") from error
+        self.machine.report(Event.STARTED)
+        self.machine.check_ready()  # Another thread may have closed it.
+        self._queue.release()
+
+    async def _join(self, setting_up: Call[None]) -> None:
+        await wait(setting_up.future)
+        with self._explaining_cancellation():
+            setting_up.future.result()
+
+    async def _take_turn(
+        self, name: str, function: Callable[..., Awaitable[T]], args: tuple[Any, ...], attributes: dict[str, str]
+    ) -> T:
+        async with self._queue:
+            await self.session.wait_stopped()
+            self.machine.check_ready()
+            if (call := self.tasks.current_call) and call.is_cancelled:
+                # A thread that gave up while the loop was paused has raised already, and its cancellation
+                # may be queued behind this task.
+                raise futures.CancelledError
+            self._turn = object()
+            _enclosing_turns.set((*_enclosing_turns.get(), self._turn))
+            try:
+                with span(name, self.sandbox, **attributes):
+                    return await function(*args)
+            except TransportError as error:
+                self.machine.report(Event.UNREACHABLE, error)
+                raise
+            except ProtocolError as error:
+                self.machine.report(Event.MALFORMED_REPLY, error)
+                raise
+            finally:
+                self._turn = None
+
+    @contextmanager
+    def _explaining_cancellation(self) -> Iterator[None]:
+        """Give a call that was cut off by a close, or by the end of its loop, an error that says so."""
+        try:
+            yield
+        except futures.CancelledError:
+            if self.machine.cause:
+                raise self.machine.unusable() from self.machine.cause
+            raise ExecutorUnusable(
+                "This executor is unusable: the event loop that started it has ended, or was left behind by a fork."
+            ) from None
+
+    def _check_callable(self) -> None:
+        if self._is_called_by_own_turn():
+            raise ExecutorUnusable(
+                "An executor's own host tool or on_output cannot call it, except to interrupt or close it: "
+                "the action is waiting for them. A managed agent needs an executor of its own."
+            )
+        if self._setting_up is None or self.machine.cause:
+            raise self.machine.unusable() from self.machine.cause
+
+    def _refuse_on_loop(self) -> None:
+        if self._is_on_loop():
+            raise ExecutorUnusable(
+                "A blocking call would deadlock here, on the executor's own event loop thread. Await the "
+                "executor's own methods, and run the agent with `await run_agent(agent, task)`."
+            )
+
+    def _is_called_by_own_turn(self) -> bool:
+        return self._turn in _enclosing_turns.get()
+
+    def _is_on_loop(self) -> bool:
+        return self.tasks.loop is not None and self.tasks.loop.is_current
+
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child's copy, which must leave its parent's sandbox alone."""
+        return self.tasks.loop is not None and self.tasks.loop.is_inherited
+
+
+class Owned:
+    """The base of the executors, each of which is a public face of one `SandboxOwner`."""
+
+    _owner: SandboxOwner
+
+
+def owner_of(executor: Owned) -> SandboxOwner:
+    """The way in for the pool and for agents' runs, which need more than an executor makes public."""
+    return executor._owner  # noqa: SLF001
