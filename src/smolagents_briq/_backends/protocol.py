@@ -61,6 +61,9 @@ class Sandbox(Protocol):
     async def provide(self, needs: Needs, limits: Limits) -> Needs:
         """Install from outside what can be, and return what is left to the guest. Raises `PackagesUnavailable`."""
 
+    def take_notice(self) -> str:
+        """What the host has refused the code since the last call, in words for the model. It may be empty."""
+
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.
 

@@ -6,9 +6,27 @@ import functools
 
 import smolagents
 
-from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE
+from .._limits import Limits
+from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE, Needs
 
-REQUIREMENTS = (f"smolagents=={smolagents.__version__}", "numpy>=1.26,<3", *KERNEL_REQUIREMENTS)
+
+class RemoteSandbox:
+    """The base of a `Sandbox` that has its own network and installs its own packages."""
+
+    requirements: tuple[str, ...] = (
+        f"smolagents=={smolagents.__version__}",
+        "numpy>=1.26,<3",
+        *KERNEL_REQUIREMENTS,
+    )
+
+    async def serve(self) -> None:
+        pass
+
+    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+        return needs
+
+    def take_notice(self) -> str:
+        return ""
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, Ker
 from .._limits import Limits
 from .._telemetry import logger, span
 from .._wire.messages import Reply, Request
-from .._wire.text import DETAIL_CHARS, clip
+from .._wire.text import DETAIL_CHARS, SHORTEST_SECRET, clip
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
 from .lifecycle import Event, Lifecycle, StateMachine
@@ -28,7 +28,6 @@ VARIABLES_GONE = (
 )
 _TRANSFERS = ("upload", "download", "list")
 _REPORT_BYTES = 2**20
-_SHORTEST_SECRET = 4  # hiding a shorter one would garble the text, and give it away too
 
 
 class Session:
@@ -62,7 +61,7 @@ class Session:
         self.interrupt: anyio.CancelScope | None = None  # Cancelling it stops the latest action.
         self._machine = machine
         self._tasks = tasks
-        self._secrets = sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._secrets = sorted((each for each in secrets if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
         self._channel = Channel(sandbox, machine, limits)
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None

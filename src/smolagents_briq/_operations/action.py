@@ -60,6 +60,7 @@ class Action:
         max_body = max(
             session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
         )
+        session.sandbox.take_notice()  # What was refused before now was not this action's doing.
         return await self._conclude(await session.act(request, max_body, self, self.interrupt))
 
     async def on_call(self, call: ToolCall) -> ToolResult:
@@ -91,8 +92,12 @@ class Action:
             raise ProtocolError("The sandbox's output is over its limit.")
         logs = reply.logs
         if session.must_report_restart and not reply.kernel_lost:
-            logs = clip(_RESTARTED + logs, max(0, budget - len(reply.result or "")))
+            logs = _RESTARTED + logs
         session.must_report_restart = False
+        if (notice := session.sandbox.take_notice()) and notice not in logs + (reply.result or ""):
+            logs += f"\n[{notice}]\n"
+        if logs != reply.logs:
+            logs = clip(logs, max(0, budget - len(reply.result or "")))
         if reply.status == "ok":
             return CodeOutput(output=reply.result, logs=logs, is_final_answer=False)
         if reply.status == "final":

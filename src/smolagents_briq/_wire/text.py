@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 DETAIL_CHARS = 4000  # how much is kept of the output of an installer or of a dying process
+SHORTEST_SECRET = 4  # Hiding a shorter one would garble the text, and give it away too.
 
 
 def clip(text: str, budget: int) -> str:

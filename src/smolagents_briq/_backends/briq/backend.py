@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._concurrency.timer import Timer
-from ..._limits import Limits
-from ..protocol import Needs, check_variables
-from ..remote import REQUIREMENTS
+from ..protocol import check_variables
+from ..remote import RemoteSandbox
 from .markers import OWNER_VARIABLE, check_owner, new_name
 from .provisioner import Provisioner
 from .sdk import Client
@@ -87,11 +86,10 @@ def _is_sleep_time(sleep: object) -> bool:
     return 5 <= int(match[1]) * _MINUTES[match[2]] <= 7 * _MINUTES["d"]
 
 
-class BriqSandbox:
+class BriqSandbox(RemoteSandbox):
     """One briq sandbox as the core sees it: a provisioner that creates and destroys it, and a transport to it."""
 
     poll_interval = 1.0
-    requirements: tuple[str, ...] = REQUIREMENTS
     install_hint = ""
 
     def __init__(self, client: Client | None, options: Mapping[str, Any]) -> None:
@@ -116,12 +114,6 @@ class BriqSandbox:
 
     def destroy(self, timeout: float) -> None:
         self._provisioner.destroy(timeout)
-
-    async def serve(self) -> None:
-        """The host has nothing to do for this sandbox in the background."""
-
-    async def provide(self, needs: Needs, limits: Limits) -> Needs:
-        return needs
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         return await self._link.exchange(self.handle, message, timer, max_bytes, boot)

@@ -18,10 +18,8 @@ from pathlib import Path
 from ..._concurrency.threads import in_thread
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
-from ..._limits import Limits
 from ..._wire.text import DETAIL_CHARS, clip
-from ..protocol import Needs
-from ..remote import REQUIREMENTS, guest_files
+from ..remote import RemoteSandbox, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
 from .boot import HOST_VARIABLES, READY
 from .process import CommandProcess
@@ -41,11 +39,10 @@ class CommandHandle:
     id: str
 
 
-class CommandSandbox:
+class CommandSandbox(RemoteSandbox):
     """A guest that lives as long as one run of the command. It is destroyed once that has exited."""
 
     poll_interval = 0.25
-    requirements: tuple[str, ...] = REQUIREMENTS
     install_hint = "Where the command leads, Python needs either these packages, or pip and a package index."
 
     def __init__(self, command: list[str], python: str, env: dict[str, str], secret_env: dict[str, str]) -> None:
@@ -93,12 +90,6 @@ class CommandSandbox:
             self._process.connection.close()
             self._process.stop(0, timeout)
         self.handle = self._process = None
-
-    async def serve(self) -> None:
-        """The host has nothing to do for this sandbox in the background."""
-
-    async def provide(self, needs: Needs, limits: Limits) -> Needs:
-        return needs
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None

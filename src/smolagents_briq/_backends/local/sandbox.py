@@ -99,6 +99,9 @@ class LocalSandbox:
     async def provide(self, needs: Needs, limits: Limits) -> Needs:
         return await self._packages.provide(needs, limits) if self._packages else needs
 
+    def take_notice(self) -> str:
+        return self._gateway.proxy.take_refusal() if self._gateway else ""
+
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None
         try:

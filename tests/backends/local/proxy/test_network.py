@@ -98,6 +98,15 @@ def test_curl_and_git_work_unchanged(jail, web, scheme):
     assert jail.download(f"{scheme}/note") == b"hi\n"
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is missing")
+def test_the_model_is_told_once_of_a_refusal_that_the_client_does_not_explain(jail, web):
+    url = f"other.test:{web.unlisted.port}"
+    for scheme in ("https", "http"):  # curl shows the body of an HTTP response, but not why a tunnel was refused.
+        logs = jail(f"print(run('curl', '-sS', '{scheme}://{url}'))").logs
+        assert logs.count(f"{url} was refused") == logs.count(f"may use only: {web.hosts[0]}") == 1
+    assert jail("print(1)").logs == "1\n"
+
+
 def test_set_up_installs_from_a_listed_index(web, isolation):
     web.plain.add("acme")
     env = {"PIP_INDEX_URL": web.plain.url, "PIP_CONFIG_FILE": "/dev/null"}

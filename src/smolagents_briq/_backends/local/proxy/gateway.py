@@ -19,9 +19,8 @@ class Gateway:
     """One sandbox's way out. The isolation is given `guest_end`, and sends the proxy's listener over it."""
 
     def __init__(self, allowlist: Allowlist, label: str, secrets: list[str]) -> None:
+        self.proxy = Proxy(allowlist, label, secrets)
         self._allowlist = allowlist
-        self._label = label
-        self._secrets = secrets
         self._host_end, self.guest_end = socket.socketpair()
         self._claim = threading.Lock()  # Whichever of `serve` and `close` comes first closes both ends.
 
@@ -44,7 +43,7 @@ class Gateway:
         if descriptors:  # There are none if the sandbox did not start.
             os.set_inheritable(descriptors[0], False)
             with socket.socket(fileno=descriptors[0]) as listener:
-                await Proxy(self._allowlist, self._label, self._secrets).serve(listener)
+                await self.proxy.serve(listener)
 
     def close(self) -> None:
         """Release what `serve` has not taken over. Any thread may call this."""

@@ -13,6 +13,7 @@ import h11
 from anyio.abc import ByteStream, SocketStream, TaskStatus
 
 from ...._telemetry import logger
+from ...._wire.text import SHORTEST_SECRET
 from . import messages, relay, sockets
 from .allowlist import Address, Allowlist, Destination
 from .messages import ProxyError
@@ -36,11 +37,17 @@ class Proxy:
     def __init__(self, allowlist: Allowlist, label: str, secrets: Iterable[str] = ()) -> None:
         self._allowlist = allowlist
         self._label = label
-        self._secrets = list(secrets)
+        self._secrets = sorted((each for each in secrets if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
         self._slots = anyio.Semaphore(MAX_CONNECTIONS)
         # Slow lookups must not use up the threads that anyio and asyncio share with the application.
         self._lookups = anyio.CapacityLimiter(_MAX_LOOKUPS)
         self._logged: set[Destination] = set()
+        self._refusal = ""
+
+    def take_refusal(self) -> str:
+        """The latest refusal since the last call, if any. curl and git do not show its text."""
+        refusal, self._refusal = self._refusal, ""
+        return refusal
 
     async def serve(self, listener: socket.socket) -> None:
         """Run until cancelled, and then close every connection."""
@@ -131,7 +138,8 @@ class Proxy:
         if destination not in self._logged and len(self._logged) < _MAX_LOGGED:
             self._logged.add(destination)
             logger.warning("Sandbox %s: %s", self._label, self._redact(text))
-        return ProxyError(403, f"{text} The code may use only: {', '.join(self._allowlist.entries)}")
+        self._refusal = f"{text} The code may use only: {', '.join(self._allowlist.entries)}"
+        return ProxyError(403, self._refusal)
 
     def _redact(self, text: str) -> str:
         """The code may have put a secret in a host's name, which has since been changed to lower case."""
