@@ -61,7 +61,8 @@ def test_an_import_name_installs_its_distribution_privately(make_backend, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("spec", "words"), [("./no-such-dir", "no-such-dir"), ("x; touch y", "Invalid requirement")]
+    ("spec", "words"),
+    [("./no-such-dir", "no-such-dir"), ("numpy.tar.gz", "numpy.tar.gz"), ("x; touch y", "Invalid requirement")],
 )
 def test_a_failure_has_the_installers_words(executor, spec, words):
     with pytest.raises(SetupError, match=f"{words}|InvalidMarker"):

@@ -14,6 +14,7 @@ from .._limits import Limits
 PACKAGE = Path(__file__).parent.parent
 GUEST_FOLDERS = ("_guest", "_wire")
 KERNEL_REQUIREMENTS = ("ipykernel>=6.29,<8", "jupyter-client>=8.6,<9")  # as in pyproject.toml
+ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")  # pip takes these for files.
 
 Needs = list[list[str]]  # Each is `[module, requirement]`, and is met by the presence of either.
 

@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Iterable
 
+from .._backends.protocol import ARCHIVE_SUFFIXES
 from .._errors import Refused
 
 _IMPORT_NAME = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(?:\.\*)?", re.ASCII)
@@ -74,7 +75,15 @@ def check_specs(specs: Iterable[str] | None) -> list[str]:
 
 def needs_of(specs: list[str]) -> list[list[str]]:
     """The need for each entry. This blocks, because it may read the metadata of the host's packages."""
-    return [need_of_module(match[1]) if (match := _IMPORT_NAME.fullmatch(spec)) else ["", spec] for spec in specs]
+    return [_need_of_spec(spec) for spec in specs]
+
+
+def _need_of_spec(spec: str) -> list[str]:
+    match = _IMPORT_NAME.fullmatch(spec)
+    # As an import name, the file acme.zip would have a stranger's acme fetched from the index.
+    if match and not spec.endswith(ARCHIVE_SUFFIXES):
+        return need_of_module(match[1])
+    return ["", spec]
 
 
 def need_of_module(module: str) -> list[str]:

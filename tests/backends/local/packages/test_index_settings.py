@@ -65,6 +65,14 @@ def test_the_paths_that_settings_name_are_made_absolute_and_readable(home, monke
     assert ours == {f"{home}/wheels", f"{home}/mirror/simple", f"{home}/mirror/files"}
 
 
+def test_a_change_in_the_constraints_is_a_change_of_settings(home):
+    def fingerprint(text):
+        (home / "pins.txt").write_text(text)
+        return read_settings("/nowhere", {"PIP_CONSTRAINT": str(home / "pins.txt")}).fingerprint()
+
+    assert fingerprint("acme==1") == fingerprint("acme==1") != fingerprint("acme==2")
+
+
 def test_only_the_indexes_logins_are_passed_on(home):
     (home / ".netrc").write_text(
         'machine a.test login me password "two \\"words"\nmachine b.test login x password y'

@@ -16,7 +16,8 @@ from ...._errors import SetupError
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 _CERTIFICATES = ("PIP_CERT", "PIP_CLIENT_CERT", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
 _INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
-_LOCATIONS = (*_INDEXES, "PIP_FIND_LINKS", "PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
+_CONSTRAINTS = ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
+_LOCATIONS = (*_INDEXES, *_CONSTRAINTS, "PIP_FIND_LINKS")
 # These say where pip puts things, or add to what it installs. Both are ours to decide.
 _NOT_PASSED = {
     *("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER", "PIP_PYTHON", "PIP_SRC", "PIP_LOG", "PIP_REPORT"),
@@ -32,6 +33,11 @@ class IndexSettings:
     variables: dict[str, str] = field(repr=False)
     paths: list[str]
     netrc: str = field(repr=False)
+
+    def fingerprint(self) -> list[object]:
+        """A value that changes when a setting does, or the text of a file of constraints. Blocks."""
+        constraints = [Path(path) for name in _CONSTRAINTS for path in self.variables.get(name, "").split()]
+        return [self.variables, self.netrc, [path.read_bytes().hex() for path in constraints if path.is_file()]]
 
 
 def read_settings(prefix: str, backend_variables: Mapping[str, str]) -> IndexSettings:

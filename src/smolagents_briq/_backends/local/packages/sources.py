@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ...protocol import PackagesUnavailable
+from ...protocol import ARCHIVE_SUFFIXES, PackagesUnavailable
 
 _REQUIREMENT = re.compile(
     r"(?:[\w.-]+\s*(?P<leading_extras>\[[^\]]*\])?\s*@\s*(?=file:))?(?P<place>.+?)(?P<extras>\[[\w\s,.-]*\])?"
 )
-_ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 _CACHES = {"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".nox", "node_modules"}
 _SECRET_FILES = (".env", ".env.*", ".envrc", ".netrc", ".pypirc", ".git/config")
@@ -69,7 +68,7 @@ def parse_source(requirement: str) -> Source | None:
     place = match["place"]
     if place.startswith("file:"):
         place = unquote(urlsplit(place).path)
-    elif "://" in place or not ("/" in place or place in (".", "..") or place.endswith(_ARCHIVE_SUFFIXES)):
+    elif "://" in place or not ("/" in place or place in (".", "..") or place.endswith(ARCHIVE_SUFFIXES)):
         return None
     return Source(
         Path(os.path.abspath(os.path.expanduser(place))), match["leading_extras"] or match["extras"] or ""

@@ -151,7 +151,7 @@ def _first_key(interpreter: Interpreter, isolation: str, index: IndexSettings) -
     sites = filter(os.path.isdir, [*interpreter.sites, interpreter.user_site])
     present = [sorted(set(os.listdir(site)) - {"__pycache__"}) for site in sites]
     python = [os.path.realpath(interpreter.executable), interpreter.version, present]
-    return _digest([_LAYOUT_VERSION, python, isolation, index.variables, index.netrc])
+    return _digest([_LAYOUT_VERSION, python, isolation, index.fingerprint()])
 
 
 def _digest(value: object) -> str:
