@@ -1,6 +1,7 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
+from ._agents.sandboxing import sandboxed
 from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
@@ -46,6 +47,7 @@ __all__ = [
     "SetupError",
     "TransportError",
     "run_agent",
+    "sandboxed",
     "stop_when_poisoned",
     "stream_agent",
     "sweep",

@@ -217,6 +217,10 @@ def _gate_class(name: str) -> type[_Gate]:
     return type(name, (_Gate,), {"__slots__": ()})  # smolagents shows the name of the model's class
 
 
+def current_run() -> Run | None:
+    return _current.get()
+
+
 def ungated(thing: Any) -> Any:
     return thing._original if isinstance(thing, _Gate) else thing  # noqa: SLF001
 

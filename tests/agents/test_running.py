@@ -26,23 +26,11 @@ from smolagents_briq import (
     stream_agent,
 )
 from smolagents_briq.testing import ScriptedModel
-from support.helpers import PATIENCE, agent_for, until
+from support.helpers import agent_for, until
+from support.models import StuckModel
 
 pytestmark = pytest.mark.anyio
 TENANT = contextvars.ContextVar("tenant")
-
-
-class StuckModel(ScriptedModel):
-    """Its first call waits to be released."""
-
-    def __init__(self, *actions):
-        super().__init__(*actions)
-        self.entered, self.release = threading.Event(), threading.Event()
-
-    def generate(self, *args, **kwargs):
-        self.entered.set()
-        assert self.release.wait(PATIENCE)
-        return super().generate(*args, **kwargs)
 
 
 @pytest.fixture

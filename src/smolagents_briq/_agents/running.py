@@ -23,16 +23,21 @@ def stop_when_poisoned(step: MemoryStep, agent: MultiStepAgent) -> None:
 
     Raises the error that poisoned the executor. The failed step stays in the agent's memory.
     """
-    cause = poison_of(agent, step)
-    is_unwinding = not isinstance(sys.exception(), Exception | None)  # callbacks run in a `finally`
-    has_answer = isinstance(step, FinalAnswerStep) or getattr(step, "is_final_answer", False)
-    if cause is None or is_unwinding or has_answer:
+    cause = cause_to_stop(step, agent)
+    if cause is None:
         return
-    # What the agent would do next, if we did not raise.
+    # This is what the agent would do next, if we did not raise.
     if isinstance(step, ActionStep):
         agent.monitor.update_metrics(step)
     agent.memory.steps.append(step)
     raise cause
+
+
+def cause_to_stop(step: MemoryStep, agent: MultiStepAgent) -> Exception | None:
+    """The error that poisoned the agent's executor, unless the run is ending with this step anyway."""
+    is_unwinding = not isinstance(sys.exception(), Exception | None)  # Callbacks run in a `finally`.
+    has_answer = isinstance(step, FinalAnswerStep) or getattr(step, "is_final_answer", False)
+    return None if is_unwinding or has_answer else poison_of(agent, step)
 
 
 async def run_agent(agent: MultiStepAgent, task: str, **run_arguments: Any) -> Any:

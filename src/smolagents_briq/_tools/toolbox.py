@@ -28,7 +28,7 @@ class Toolbox:
         self.on_host = HostTools(session)
         self.environment = ToolEnvironment(session)
         self._session = session
-        self._host_names = _names_of(host_tools)
+        self._host_names = names_of(host_tools)
         self._fingerprints: dict[str, dict[str, Any]] = {}  # of the copies built in the sandbox, by digest
 
     async def send(self, tools: Mapping[str, Any], requested_packages: list[str]) -> None:
@@ -100,7 +100,7 @@ class Toolbox:
         return failures
 
 
-def _names_of(host_tools: Iterable[object]) -> frozenset[str]:
+def names_of(host_tools: Iterable[object]) -> frozenset[str]:
     if isinstance(host_tools, str) or not isinstance(host_tools, Iterable):
         raise TypeError(
             f"host_tools is a list of names or tools: write [{getattr(host_tools, 'name', host_tools)!r}]"
