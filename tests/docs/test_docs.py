@@ -6,6 +6,7 @@ import pytest
 import smolagents_briq
 from smolagents_briq import testing
 from support.helpers import ROOT, agent_for, require_bubblewrap, run_script
+from support.wheels import make_wheel
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -19,7 +20,11 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
     require_bubblewrap()
     (tmp_path / "briq_cloud.py").write_text("from support import fake_briq\nBriq = fake_briq.Cloud().client")
     (tmp_path / "page.py").write_text("\n".join(blocks(name, "python")) + "print('The end.')")
-    stdout, _ = run_script("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+    env = {}
+    if "install_network" in (tmp_path / "page.py").read_text():  # A folder stands in for the index.
+        make_wheel(tmp_path, "cowsay", "cowsay")
+        env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    stdout, _ = run_script("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path, env=env)
     assert stdout.endswith("The end.\n")
 
 
