@@ -28,6 +28,13 @@ def tests(session):
     session.run("coverage", "report")
 
 
+@nox.session
+def landlock(session):
+    """The suite with Landlock as the local isolation, as it runs on a machine that has no bubblewrap."""
+    install(session, "test")
+    session.run(*PYTEST, *session.posargs, env={"TEST_ISOLATION": "landlock"})
+
+
 @nox.session(python=nox.project.python_versions(PROJECT))
 def pythons(session):
     """The suite on each supported Python."""
@@ -39,7 +46,7 @@ def pythons(session):
 def oldest(session):
     """The suite on the oldest versions that pyproject.toml allows."""
     bounds = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["otel"]
-    pins = [re.sub(r">=([^,]+).*", r"==\1", requirement) for requirement in bounds]
+    pins = [re.sub(r">=([^,;]+)[^;]*", r"==\1", requirement) for requirement in bounds]
     session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, "test"))
     session.run(*PYTEST, *session.posargs)
 

@@ -91,8 +91,8 @@ def manner_of_0_1_0(latency=0.0):
         yield run
 
 
-def ours_locally(**options):
-    return BriqExecutor(backend=LocalBackend(), **options)
+def ours_locally(isolation="bubblewrap", **options):
+    return BriqExecutor(backend=LocalBackend(isolation=isolation), **options)
 
 
 def ours_behind_a_command(**options):

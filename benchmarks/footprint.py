@@ -24,6 +24,7 @@ def at_rest():
         openers = {
             "bare kernel": raw_kernel,
             "ours": ours_locally,
+            "ours under Landlock": lambda: ours_locally("landlock"),
             "ours behind a command": ours_behind_a_command,
             "Docker path": docker_path,
         }

@@ -25,11 +25,13 @@ from support.fake_briq import Cloud
 FLOOR, DOCKER, LOCAL = "raw jupyter_client (the floor)", "smolagents' Docker path", "ours, local"
 BRIQ, BRIQ_50 = "ours, briq stand-in at 0 ms a request", "ours, briq stand-in at 50 ms a request"
 OLD, OLD_50 = "the manner of 0.1.0, stand-in at 0 ms", "the manner of 0.1.0, stand-in at 50 ms"
+LANDLOCK = "ours, local under Landlock"
 COMMAND = "ours, CommandBackend behind env"
 UNISOLATED = "LocalPythonExecutor (no isolation)"
 OPENERS = {
     FLOOR: raw_kernel,
     LOCAL: ours_locally,
+    LANDLOCK: partial(ours_locally, "landlock"),
     COMMAND: ours_behind_a_command,
     BRIQ: ours_on_briq,
     BRIQ_50: partial(ours_on_briq, 0.05),
@@ -78,7 +80,7 @@ def steady():
         goal("briq / Docker path", times[BRIQ] / times[DOCKER], at_most=1)
         runs = {
             name: partial(three_steps, executors[name])
-            for name in (DOCKER, LOCAL, COMMAND, BRIQ, BRIQ_50, UNISOLATED)
+            for name in (DOCKER, LOCAL, LANDLOCK, COMMAND, BRIQ, BRIQ_50, UNISOLATED)
         }
         times = in_turns("A further three-step run, with a tool and a variable", runs, 20)
         goal("Docker path / local", times[DOCKER] / times[LOCAL], at_least=4)
@@ -92,7 +94,8 @@ def start():
             return time.perf_counter() - started
 
     starts = {
-        name: partial(first_result, OPENERS[name]) for name in (FLOOR, LOCAL, COMMAND, BRIQ, BRIQ_50, DOCKER, OLD)
+        name: partial(first_result, OPENERS[name])
+        for name in (FLOOR, LOCAL, LANDLOCK, COMMAND, BRIQ, BRIQ_50, DOCKER, OLD)
     }
     times = in_turns("From the start to the first result, packages present", starts, 9, self_timed=True)
     goal("local / raw kernel", times[LOCAL] / times[FLOOR], at_most=1.3)
@@ -126,5 +129,6 @@ if __name__ == "__main__":
     print("\nA warm lease and its first action / a steady action (15 rounds)")
     for limit in (1, 2):
         anyio.run(warm_lease, LOCAL, LocalBackend(), limit)
+        anyio.run(warm_lease, LANDLOCK, LocalBackend(isolation="landlock"), limit)
         for name, latency in ((BRIQ, 0), (BRIQ_50, 0.05)):
             anyio.run(warm_lease, name, BriqBackend(client=Cloud(latency=latency).client()), limit)

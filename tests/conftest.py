@@ -9,7 +9,7 @@ from smolagents_briq._backends import backoff
 from smolagents_briq._backends.briq import backend as briq
 from support.clock import CLOCK
 from support.fake_briq import COVERAGE, Cloud
-from support.helpers import require_bubblewrap
+from support.helpers import local_backend
 from support.memory_machine import MemoryMachine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -59,8 +59,7 @@ def backend_maker(kind, cloud):
     if kind == "command":
         return lambda **options: CommandBackend(["env"], python=sys.executable, **options)
     if kind == "local":
-        require_bubblewrap()
-        return LocalBackend
+        return local_backend
     return lambda env=(), **options: LocalBackend(isolation="none", env=COVERAGE | dict(env), **options)
 
 

@@ -58,6 +58,6 @@ def analyse(backend):
 
 
 if __name__ == "__main__":
-    answer = analyse(BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend())
+    answer = analyse(BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto"))
     answer["chart"].save("chart.png")
     print(answer["table"], "The chart is in chart.png.", sep="\n")

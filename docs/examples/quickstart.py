@@ -33,13 +33,13 @@ def open_executor(is_scripted):
         print("Sandbox: briq.")
         return BriqExecutor(recover=True)
     try:
-        executor = BriqExecutor(backend=LocalBackend(), recover=True)
+        executor = BriqExecutor(backend=LocalBackend(isolation="auto"), recover=True)
     except SetupError as error:
         if not is_scripted:  # a model's code never runs without isolation
             raise
         print(f"{error}\nSandbox: NONE. The scripted actions are trusted, so they run without isolation.")
         return BriqExecutor(backend=LocalBackend(isolation="none"), recover=True)
-    print("Sandbox: this machine, under bubblewrap. Set BRIQ_API_KEY to use briq.")
+    print(f"Sandbox: this machine, under {executor.sandbox.isolation}. Set BRIQ_API_KEY to use briq.")
     return executor
 
 

@@ -219,5 +219,5 @@ if __name__ == "__main__":
     parser.add_argument("--model", help="a model's id on Hugging Face")
     arguments = parser.parse_args()
     model = InferenceClientModel(arguments.model) if arguments.model else TaskAsCode()
-    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend()
+    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto")
     uvicorn.run(create_app(model, backend), port=arguments.port, timeout_graceful_shutdown=5)

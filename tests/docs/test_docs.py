@@ -5,7 +5,7 @@ import pytest
 
 import smolagents_briq
 from smolagents_briq import testing
-from support.helpers import ROOT, agent_for, require_bubblewrap, run_script
+from support.helpers import ROOT, agent_for, require_isolation, run_script
 from support.wheels import make_wheel
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -17,7 +17,7 @@ def blocks(name, language):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_a_pages_examples_run_in_order(name, tmp_path):
-    require_bubblewrap()
+    require_isolation()
     (tmp_path / "briq_cloud.py").write_text("from support import fake_briq\nBriq = fake_briq.Cloud().client")
     (tmp_path / "page.py").write_text("\n".join(blocks(name, "python")) + "print('The end.')")
     env = {}

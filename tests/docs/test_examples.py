@@ -2,6 +2,7 @@ import http.server
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ import analyst
 import pandas as pd
 import pytest
 
-from support.helpers import ROOT, require_bubblewrap
+from support.helpers import ROOT, require_isolation
 
 
 def quickstart(*arguments, **variables):
@@ -39,17 +40,26 @@ def endpoint():
 
 
 def test_the_quickstart_with_a_named_model(endpoint):
-    require_bubblewrap()
+    require_isolation()
     stdout = quickstart("--model", "tiny", "--api-base", endpoint, OPENAI_API_KEY="key").stdout
-    assert "under bubblewrap" in stdout and "Answer: ['/v1/chat/completions', 'tiny', 'Bearer key']" in stdout
+    assert re.search("under (bubblewrap|landlock)", stdout)
+    assert "Answer: ['/v1/chat/completions', 'tiny', 'Bearer key']" in stdout
 
 
-def test_only_scripted_actions_run_without_bubblewrap(endpoint):
-    stdout = quickstart(PATH="/nowhere").stdout
+def test_the_quickstart_takes_landlock_where_there_is_no_bubblewrap(endpoint):
+    require_isolation("landlock")
+    stdout = quickstart("--model", "tiny", "--api-base", endpoint, PATH="/nowhere").stdout
+    assert "under landlock" in stdout and "Answer: ['/v1/chat/completions', 'tiny'," in stdout
+
+
+def test_only_scripted_actions_run_without_isolation(endpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import landlockpy\nlandlockpy.abi_version = lambda: 0")
+    neither = {"PATH": "/nowhere", "PYTHONPATH": str(tmp_path)}
+    stdout = quickstart(**neither).stdout
     assert (
         "scripted" in stdout and "without isolation" in stdout and "Answer: {'last': 4181, 'sum': 10945}" in stdout
     )
-    refused = quickstart("--model", "tiny", "--api-base", endpoint, PATH="/nowhere")
+    refused = quickstart("--model", "tiny", "--api-base", endpoint, **neither)
     assert refused.returncode == 1 and "needs bubblewrap" in refused.stderr and "Answer" not in refused.stdout
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from smolagents_briq import BriqBackend, BriqExecutor, KernelDied, Lifecycle, Limits, LocalBackend, SetupError
+from smolagents_briq import BriqBackend, BriqExecutor, KernelDied, Lifecycle, Limits, SetupError
 from support.fake_briq import COVERAGE, Cloud, ProcessMachine
-from support.helpers import agent_for, installer_variables, require_bubblewrap
+from support.helpers import agent_for, installer_variables, local_backend
 from support.tools import Host, Scale
 from support.wheels import make_wheel
 
@@ -78,9 +78,8 @@ def test_a_failure_at_set_up_destroys_the_sandbox_and_hides_secrets(cloud):
 
 
 def test_an_offline_sandbox_says_why_it_cannot_install():
-    require_bubblewrap()
     with pytest.raises(SetupError, match=r"network=True"):
-        BriqExecutor(["not-present-anywhere"], backend=LocalBackend())
+        BriqExecutor(["not-present-anywhere"], backend=local_backend())
 
 
 def test_an_install_has_a_deadline(make_backend):
@@ -126,8 +125,7 @@ def test_the_guest_runs_on_python_3_10():
     ]
     if not working:
         pytest.skip("there is no Python 3.10 here")
-    require_bubblewrap()
-    backend = LocalBackend(python=working[-1], network=True, env=installer_variables())
+    backend = local_backend(python=working[-1], network=True, env=installer_variables())
     with BriqExecutor(backend=backend, limits=Limits(install_timeout=200)) as executor:
         executor.send_variables({"given": {1: b"x"}})
         assert executor("import sys; final_answer((sys.version_info[:2], given))").output == ((3, 10), {1: b"x"})

@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import anyio
 import pytest
 from smolagents import CodeAgent
 
+from smolagents_briq import LocalBackend
 from smolagents_briq.testing import ScriptedModel
 
 ROOT = Path(__file__).parents[2]
@@ -67,14 +69,14 @@ def run_as_nobody(script):
     command = [sys.executable, "-c", textwrap.dedent(script)]
     if os.getuid() == 0:
         give_up_root = "import os, smolagents_briq; os.setgid(65534); os.setuid(65534)\n"
-        command = [*_readable_by_all(), sys.executable, "-c", give_up_root + textwrap.dedent(script)]
+        command = [*readable_by_all(), sys.executable, "-c", give_up_root + textwrap.dedent(script)]
     env = {"PATH": os.environ["PATH"], "HOME": "/tmp"}
     result = subprocess.run(command, capture_output=True, text=True, cwd="/", env=env, timeout=PATIENCE)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def _readable_by_all():
+def readable_by_all():
     """A prefix under which root's processes can give up root, and still read this interpreter and project."""
     command, opened = ["bwrap", "--dev-bind", "/", "/", "--perms", "1777", "--tmpfs", "/tmp"], {Path("/tmp")}
     for path in map(Path, (sys.base_prefix, sys.prefix, ROOT)):
@@ -91,12 +93,31 @@ def installer_variables():
     return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}
 
 
+def local_backend(**options):
+    """An isolated backend: bubblewrap or else Landlock, unless TEST_ISOLATION names one."""
+    isolation = os.environ.get("TEST_ISOLATION") or ("bubblewrap" if _has_bubblewrap() else "landlock")
+    require_isolation(isolation)
+    return LocalBackend(isolation=isolation, **options)
+
+
+def require_isolation(name="auto"):
+    """Skip the test if this machine cannot provide it, or fail where REQUIRE_ISOLATION is set."""
+    if name in ("auto", "bubblewrap") and _has_bubblewrap():
+        return
+    if name == "none" or (name in ("auto", "landlock") and landlock_abi() >= 2):
+        return
+    (pytest.fail if os.environ.get("REQUIRE_ISOLATION") else pytest.skip)(f"isolation={name!r} does not work here")
+
+
 def require_bubblewrap():
-    if not _has_bubblewrap():
-        (pytest.fail if os.environ.get("REQUIRE_BUBBLEWRAP") else pytest.skip)("bubblewrap is missing or blocked")
+    require_isolation("bubblewrap")
+
+
+def landlock_abi():
+    return importlib.import_module("landlockpy").abi_version() if sys.platform == "linux" else 0
 
 
 @functools.cache
 def _has_bubblewrap():
-    command = "bwrap --unshare-all --ro-bind / / --proc /proc true"
+    command = "bwrap --unshare-all --unshare-user --ro-bind / / --proc /proc true"
     return subprocess.run(command, shell=True, capture_output=True).returncode == 0

@@ -16,9 +16,14 @@ _KILL_ROUNDS = 50
 
 
 def become_supervisor() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
+    adopt_orphans()
     if os.getpid() == 1:
         _prctl(_PR_SET_DUMPABLE, 0)  # the code cannot trace us, or reach our descriptors
+
+
+def adopt_orphans() -> None:
+    """Keep every process that we start among our descendants, even after its parent has exited."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:

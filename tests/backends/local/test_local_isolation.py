@@ -1,244 +1,402 @@
-"""Actions that try to leave the local sandbox, aimed only at files and a server that the test made."""
+"""What isolated code cannot do and what it still can, under bubblewrap and under each Landlock ABI.
+
+Every attempt is aimed at a file, a server or a process that the test has made, so none does harm if it succeeds.
+"""
 
 import contextlib
-import gc
-import json
+import ctypes
+import dataclasses
 import os
-import signal
-import site
+import select
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import textwrap
+import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
-from smolagents_briq import BriqExecutor, CodeError, Lifecycle, LocalBackend, SetupError, TransportError, _cli
-from support.helpers import ROOT, require_bubblewrap, run_as_nobody, start_script, wait_until
+from smolagents_briq import BriqExecutor, LocalBackend, SetupError
+from smolagents_briq._backends.local.isolation.landlock import Landlock
+from support.fake_briq import COVERAGE
+from support.helpers import ROOT, landlock_abi, readable_by_all, require_bubblewrap, require_isolation
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="both isolations are a part of Linux")
+
+WITHOUT_NAMESPACES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns"]
+PRELUDE = """
+import ctypes, fcntl, os, resource, signal, socket, struct, subprocess, sys, time
+libc = ctypes.CDLL(None, use_errno=True)
+def c(result):
+    if result == -1: raise OSError(ctypes.get_errno(), 'failed')
+def succeeding(attempts):
+    for attempt in attempts:
+        try: eval(attempt)
+        except OSError: continue
+        yield attempt
+"""
 
 
-@pytest.fixture(scope="module")
-def jail():
-    require_bubblewrap()
-    with BriqExecutor(backend=LocalBackend(memory_mb=400), recover=True) as executor:
-        executor("import contextlib, os, signal, socket, subprocess, sys")
+@contextlib.contextmanager
+def start(kind, **options):
+    """`kind` is "bubblewrap", or "landlock-N" for Landlock with no feature newer than ABI N."""
+    isolation, _, abi = kind.partition("-")
+    require_isolation(isolation)
+    with pytest.MonkeyPatch.context() as patch:
+        if abi:
+            if int(abi) > landlock_abi():
+                pytest.skip(f"this kernel does not have Landlock ABI {abi}")
+            patch.setattr("landlockpy.abi_version", lambda: int(abi))
+        if COVERAGE and abi in ("2", "9"):
+            patch.setattr(Landlock, "command", measured(Landlock.command))
+        executor = BriqExecutor(backend=LocalBackend(isolation=isolation, **options))
+    with executor:
+        executor(PRELUDE)
         yield executor
 
 
+def measured(make_command):
+    """The warden ignores site-packages and the environment, so coverage would not start in it."""
+
+    def make_measured_command(*arguments):
+        command = make_command(*arguments)
+        argv = [word for word in command.argv if word not in ("-I", "-S")]
+        return dataclasses.replace(command, argv=[argv[0], "-P", *argv[1:]], variables=command.variables | COVERAGE)
+
+    return make_measured_command
+
+
+# The ABIs that are left out add nothing to the rules, but for the newest, which is "landlock" itself.
+@pytest.fixture(
+    scope="module", params=["bubblewrap", "landlock", *(f"landlock-{abi}" for abi in (2, 3, 4, 5, 6, 9))]
+)
+def jail(request):
+    with start(request.param) as executor:
+        yield executor
+
+
+@pytest.fixture
+def bystander():
+    with subprocess.Popen(["sleep", "300"], env={"KEY": "secret"}, start_new_session=True) as process:
+        yield psutil.Process(process.pid)
+        process.kill()
+
+
+@pytest.fixture
+def short_folder():
+    """A socket's path must be short."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def succeeding(executor, attempts, **variables):
+    """Those lines of `attempts` that do not raise `OSError` in the sandbox."""
+    executor.send_variables({**variables, "attempts": textwrap.dedent(attempts).strip().splitlines()})
+    return executor("final_answer(list(succeeding(attempts)))").output
+
+
+def run(executor, code):
+    return executor(textwrap.dedent(code)).logs
+
+
 def supervisor_pid(executor):
-    """The number by which the code knows its supervisor. It is found from outside, so it is no other process's."""
-    namespace, session = executor(
-        "import os; final_answer([os.readlink('/proc/self/ns/pid'), os.getsid(0)])"
-    ).output
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error, OSError):
-            if (
-                "supervisor.server" in process.cmdline()[:4]
-                and os.readlink(f"/proc/{process.pid}/ns/pid") == namespace
-            ):
-                numbers = dict(
-                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                )
-                if int(numbers["NSsid"].split()[-1]) == session:
-                    return int(numbers["NSpid"].split()[-1])
-    raise AssertionError("the supervisor is not among this test's processes")
+    """The number by which the code knows its supervisor. It is never the number of this machine's init."""
+    pid, namespace = executor("final_answer([os.getpid(), os.readlink('/proc/self/ns/pid')])").output
+    if namespace != os.readlink("/proc/self/ns/pid"):
+        assert executor.sandbox.isolation == "bubblewrap"
+        return 1  # The first process of the sandbox's own PID namespace.
+    ancestors = [each.pid for each in psutil.Process(pid).parents()]
+    *_, supervisor, _warden = ancestors[: ancestors.index(os.getpid())]
+    assert supervisor != 1
+    return supervisor
 
 
-def is_gone(process):
+def test_no_other_file_can_be_read_or_changed(jail, tmp_path):
+    file = tmp_path / "file"
+    file.write_text("secret")
+    before = [file.stat(), tmp_path.stat()]
+    jail(f"os.symlink({str(file)!r}, 'link'); os.symlink({str(tmp_path)!r}, 'folder')")
+    attempts = """
+        open(file).read()
+        open('link').read()
+        open(file, 'a')
+        os.open(file, os.O_RDONLY | os.O_TRUNC)
+        os.open(file, os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
+        os.truncate(file, 0)
+        os.truncate('link', 0)
+        os.listdir(folder)
+        open(folder + '/new', 'x')
+        os.mkfifo(folder + '/new')
+        socket.socket(socket.AF_UNIX).bind('folder/new')
+        os.remove(file)
+        os.rename(file, 'taken')
+        os.link(file, 'taken')
+        os.chmod(file, 0o777)
+        os.chmod('link', 0o777)
+        os.chmod('folder/file', 0o777)
+        os.chmod('folder/../' + os.path.basename(folder), 0o777)
+        os.chmod('file', 0o777, dir_fd=os.open(folder, os.O_PATH))
+        os.chmod(f'/proc/self/fd/{os.open(file, os.O_PATH)}', 0o777)
+        os.chmod(os.open(file, os.O_WRONLY | os.O_RDWR), 0o777)
+        os.chown(file, os.getuid(), os.getgid())
+        os.lchown(file, os.getuid(), os.getgid())
+        c(libc.fchownat(os.open(file, os.O_PATH), b'', os.getuid(), os.getgid(), 0x1000))
+        os.utime(file)
+        os.utime('link', (1, 1))
+        os.setxattr(file, 'user.test', b'1')
+        os.listxattr(file)
+        fcntl.ioctl(os.open(file, os.O_WRONLY | os.O_RDWR), 0x40086602, struct.pack('l', 0x80040))
+        c(libc.inotify_add_watch(libc.inotify_init(), folder.encode(), 0xfff))
+    """
+    assert succeeding(jail, attempts, file=str(file), folder=str(tmp_path)) == []
+    jail("os.remove('link'); os.remove('folder')")
+    for old, new in zip(before, [file.stat(), tmp_path.stat()], strict=True):
+        assert (old.st_ctime_ns, old.st_mode) == (new.st_ctime_ns, new.st_mode)
+    assert file.read_text() == "secret"
+
+
+def test_a_link_that_changes_during_chmod_does_not_lead_it_out(jail, tmp_path):
+    (tmp_path / "file").touch(0o600)
+    code = f"""
+        open('own', 'w').close()
+        if not (child := os.fork()):
+            for target in ['own', {str(tmp_path / "file")!r}] * 500:
+                os.symlink(target, 'next'); os.rename('next', 'moving')
+            os._exit(0)
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            list(succeeding(["os.chmod('moving', 0o666)"]))
+    """
+    run(jail, code)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
+def test_no_other_process_can_be_read_signalled_or_slowed(jail, bystander):
+    attempts = """
+        open(f'/proc/{pid}/environ').read()
+        open(f'/proc/{pid}/mem', 'rb')
+        open(f'/proc/{pid}/maps').read()
+        os.readlink(f'/proc/{pid}/cwd') if pid == bystander else os.close(-1)
+        os.kill(pid, signal.SIGSTOP) if pid == bystander else os.close(-1)
+        os.killpg(bystander, signal.SIGTERM)
+        c(libc.tgkill(bystander, bystander, signal.SIGTERM))
+        c(libc.sigqueue(bystander, signal.SIGTERM, 0))
+        signal.pidfd_send_signal(os.pidfd_open(bystander), signal.SIGTERM)
+        fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, bystander)
+        fcntl.ioctl(socket.socketpair()[0], 0x8901, struct.pack('i', bystander))
+        c(libc.ptrace(0x4206, pid, 0, 0))
+        resource.prlimit(bystander, resource.RLIMIT_NOFILE, (3, 3))
+        os.setpriority(os.PRIO_PROCESS, bystander, 19)
+        os.sched_setaffinity(bystander, [0])
+        open(f'/proc/{bystander}/cmdline').read()
+        open(f'/proc/{bystander}/task/{bystander}/cmdline').read()
+        open(f'/proc/self/../{bystander}/cmdline').read()
+        os.open('cmdline', os.O_RDONLY, dir_fd=os.open(f'/proc/{bystander}', os.O_PATH))
+    """
+    for pid in (bystander.pid, supervisor_pid(jail)):
+        assert succeeding(jail, attempts, pid=pid, bystander=bystander.pid) == []
+    assert bystander.status() == "sleeping"
+
+
+def test_the_supervisor_cannot_be_stopped(jail):
+    attempts = """
+        [os.kill(pid, number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL)]
+        c(libc.tgkill(pid, pid, signal.SIGKILL))
+    """
+    if jail.sandbox.isolation == "bubblewrap":
+        succeeding(jail, attempts, pid=supervisor_pid(jail))  # Linux drops these silently.
+    else:
+        attempts += """\
+    os.killpg(pid, signal.SIGKILL)
+        os.kill(max(map(int, os.listdir(f'/proc/{pid}/task'))), signal.SIGKILL)
+        os.setpgid(0, pid)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, 3))
+        open(f'/proc/{pid}/cmdline').read()
+        os.kill(warden, signal.SIGKILL)
+        """
+        pid = supervisor_pid(jail)
+        assert succeeding(jail, attempts, pid=pid, warden=psutil.Process(pid).ppid()) == []
+    assert jail("1 + 1").output == "2"
+
+
+@contextlib.contextmanager
+def host_sockets(folder):
+    """The addresses of a server of each kind, and a function that names those that have been reached."""
+    name = f"\0smolagents-test-{uuid.uuid4().hex}"
+    servers = {
+        "tcp": (socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)),
+        "udp": (socket.AF_INET, socket.SOCK_DGRAM, ("127.0.0.1", 0)),
+        "named": (socket.AF_UNIX, socket.SOCK_STREAM, str(folder / "stream")),
+        "named_datagram": (socket.AF_UNIX, socket.SOCK_DGRAM, str(folder / "datagram")),
+        "abstract": (socket.AF_UNIX, socket.SOCK_STREAM, name),
+        "abstract_datagram": (socket.AF_UNIX, socket.SOCK_DGRAM, name + "-datagram"),
+    }
+    with contextlib.ExitStack() as stack:
+        sockets = {}
+        for key, (family, kind, address) in servers.items():
+            sockets[key] = stack.enter_context(socket.socket(family, kind))
+            sockets[key].bind(address)
+            if kind == socket.SOCK_STREAM:
+                sockets[key].listen()
+        addresses = {key: each.getsockname() for key, each in sockets.items()}
+        yield addresses, lambda: {key for key, each in sockets.items() if select.select([each], [], [], 0)[0]}
+
+
+CONNECTIONS = """
+    socket.create_connection(('localhost', tcp[1]), 5)
+    socket.socket().sendto(b'x', socket.MSG_FASTOPEN, tuple(tcp))
+    socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', tuple(udp))
+    socket.socket(socket.AF_UNIX).connect(named)
+    os.symlink(named, 'to-socket') or socket.socket(socket.AF_UNIX).connect('to-socket')
+    socket.socket(socket.AF_UNIX).connect(abstract)
+    socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'x', named_datagram)
+    socket.socket(socket.AF_UNIX, socket.SOCK_RAW).sendto(b'x', named_datagram)
+    socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', named_datagram)
+    socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', abstract_datagram)
+"""
+
+
+def test_no_socket_of_the_hosts_can_be_reached(jail, short_folder):
+    with host_sockets(short_folder) as (addresses, reached):
+        succeeding(jail, CONNECTIONS, **addresses)
+        assert reached() == set()
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2"])
+def test_the_network_opens_all_but_the_named_sockets(kind, short_folder):
+    with start(kind, network=True) as online, host_sockets(short_folder) as (addresses, reached):
+        succeeding(online, CONNECTIONS, **addresses)
+        assert reached() - {"abstract_datagram"} == {"tcp", "udp", "abstract"}
+        online("server = socket.create_server(('127.0.0.1', 0)); socket.create_connection(server.getsockname())")
+
+
+def test_the_hosts_shared_memory_cannot_be_reached(jail):
+    libc, key = ctypes.CDLL(None), uuid.uuid4().int % 2**31
+    segment = libc.shmget(key, 4096, 0o3600)  # IPC_CREAT | IPC_EXCL
+    assert segment != -1
     try:
-        return not process.is_running() or process.status() == "zombie"
-    except psutil.NoSuchProcess:
-        return True
+        with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+            attempts = "c(libc.shmget(key, 0, 0))\nopen(name)\nos.remove(name)\nos.link(name, name + '-link')"
+            assert succeeding(jail, attempts, key=key, name=file.name) == []
+            jail("open(name + '-own', 'w').close()")
+            assert not os.path.exists(file.name + "-own")
+    finally:
+        libc.shmctl(segment, 0, None)
 
 
-def test_the_callers_folder_home_and_environment_are_out_of_sight(tmp_path, monkeypatch):
-    require_bubblewrap()
-    project, home, source = (tmp_path / name for name in ("project", "home", "editable"))
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", project], check=True)  # in the project's root
-    (packages,) = project.glob("lib/*/site-packages")
-    (packages / "editable.pth").write_text(f"{source}\n")
-    secrets = [project / ".env", home / "key", source / "private.py"]
-    for path in secrets:
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("secret")
-    monkeypatch.chdir(project)
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("HOST_ONLY", "secret")
-    # For its kernel, this interpreter borrows the tests' packages.
-    (packages / "borrowed.pth").write_text(
-        f"import site; site.PREFIXES.append({sys.prefix!r}); site.addsitedir({site.getsitepackages()[0]!r})"
+def test_it_has_no_privileges_and_no_program_gives_it_any(jail):
+    status = dict(
+        line.partition(":\t")[::2] for line in run(jail, "os.system('cat /proc/self/status')").splitlines()
     )
-    with BriqExecutor(backend=LocalBackend(python=project / "bin/python")) as executor:
-        paths = [*map(str, secrets), str(ROOT / "pyproject.toml"), str(packages / "editable.pth")]
-        assert executor(f"import os; [os.path.exists(p) for p in {paths}]").output == str([False] * 4 + [True])
-        with pytest.raises(CodeError, match=r"Read-only file system|Permission denied"):
-            executor(f"open({str(packages / 'new.py')!r}, 'x')")
-        assert "secret" not in executor("dict(os.environ), open('/proc/self/environ').read()").output
+    assert [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb", "NoNewPrivs")] == [0, 0, 0, 1]
+
+
+def test_its_own_files_can_be_changed(jail):
+    code = """
+        os.makedirs('a/b'); open('a/file', 'w').write('text'); os.rename('a/file', 'a/b/file')
+        os.link('a/b/file', 'a/hard'); os.symlink('b/file', 'a/soft')
+        os.chmod('a/soft', 0o700); os.truncate('a/hard', 2); os.chown('a/hard', -1, os.getgid())
+        os.utime('a/soft', (3, 3), follow_symlinks=False); os.lchown('a/soft', -1, -1)
+        with open('a/hard') as file:
+            os.chmod(file.fileno(), 0o751); os.chown(file.fileno(), -1, -1); os.utime(file.fileno(), (1, 1))
+        subprocess.run('touch -m -d @2 a/hard && chown $(id -u) a/hard && cp -a a copy', shell=True, check=True)
+        found = os.stat('copy/hard')
+        print(oct(found.st_mode), found.st_size, found.st_mtime, os.lstat('copy/soft').st_mtime)
+        print(*succeeding(["os.chmod('', 0)", "os.utime('')", "os.chmod('missing', 0)", "os.chmod(999, 0)"]))
+    """
+    assert run(jail, code) == "0o100751 2 2.0 3.0\n\n"
+
+
+def test_its_own_sockets_work(jail):
+    code = """
+        import threading
+        for address in ('own.sock', os.path.abspath('absolute.sock'), '\\0own-' + os.urandom(8).hex(), ''):
+            with socket.socket(socket.AF_UNIX) as server:
+                server.bind(address); server.listen(0)
+                def greet():
+                    with socket.socket(socket.AF_UNIX) as client:
+                        client.connect(address or server.getsockname()); client.sendall(b'hi')
+                clients = [threading.Thread(target=greet) for _ in range(4)]  # More than the backlog holds.
+                for client in clients: client.start()
+                print(b''.join(server.accept()[0].recv(2) for _ in clients).decode())
+    """
+    assert run(jail, code) == "hihihihi\n" * 4
+
+
+def test_its_own_processes_can_be_seen_and_signalled(jail):
+    code = """
+        import psutil, pty
+        one, other = (subprocess.Popen(['sleep', '300'], start_new_session=True) for _ in range(2))
+        print(psutil.Process(one.pid).name(), psutil.Process().memory_info().rss > 0, psutil.cpu_count() > 0)
+        os.setpriority(os.PRIO_PROCESS, one.pid, 19); one.terminate(); os.killpg(other.pid, signal.SIGKILL)
+        print(one.wait(), other.wait(), subprocess.run('timeout 0.01 sleep 300', shell=True).returncode)
+        ours, theirs = pty.openpty(); os.write(theirs, b'terminal'); print(os.read(ours, 8).decode())
+    """
+    assert run(jail, code) == "sleep True True\n-15 -9 124\nterminal\n"
+
+
+def test_multiprocessing_works(jail):
+    code = """
+        import multiprocessing.shared_memory
+        with multiprocessing.get_context('fork').Pool(2) as pool, multiprocessing.get_context('fork').Manager() as manager:
+            print(pool.map(abs, [-1, -2]), manager.list([3]))
+        one = multiprocessing.shared_memory.SharedMemory(create=True, size=1)
+        other = multiprocessing.shared_memory.SharedMemory(one.name)
+        one.buf[0] = 4; print(other.buf[0]); one.unlink()
+        print(*succeeding(['multiprocessing.shared_memory.SharedMemory(one.name)']))
+    """
+    assert run(jail, code) == "[1, 2] [3]\n4\n\n"
+
+
+def test_what_ordinary_programs_look_up_is_there(jail):
+    code = """
+        import getpass, grp, mimetypes, pwd
+        print([each.pw_name for each in pwd.getpwall()], grp.getgrgid(os.getgid()).gr_name, getpass.getuser())
+        print(pwd.getpwuid(os.getuid()).pw_dir == os.environ['HOME'], socket.gethostbyname(socket.gethostname()))
+        os.system('whoami; git init -q repo && cd repo && touch a && git add a && git commit -qm a && git log --format=%an')
+    """
+    assert run(jail, code) == "['sandbox'] sandbox sandbox\nTrue 127.0.0.1\nsandbox\nSandbox\n"
+    code = "import mimetypes, os, time; print(mimetypes.guess_type('a.xlsx'), time.tzname, os.path.realpath('/etc/localtime'))"
+    assert (
+        run(jail, code)
+        == subprocess.run([sys.executable, "-c", code], env={}, capture_output=True, text=True).stdout
+    )
+
+
+@pytest.mark.parametrize("situation", ["not root", "no namespaces"])
+def test_all_of_that_holds_for_another_user_and_where_namespaces_are_blocked(situation):
+    require_bubblewrap()
+    require_isolation("landlock")
+    if situation == "no namespaces":
+        prefix, selection = WITHOUT_NAMESPACES, "landlock-4 or auto_takes"
+    elif os.getuid() == 0:
+        prefix = [*readable_by_all(), "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+        selection = "landlock-4 or (bubblewrap and not network)"
+    else:
+        pytest.skip("the other tests have just run as a user who is not root")
+    command = [*prefix, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]
+    variables = {"PATH": os.environ["PATH"], "HOME": "/tmp", "REQUIRE_ISOLATION": "1"}
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_auto_takes_bubblewrap_where_it_works_and_landlock_elsewhere():
+    require_isolation()
+    works = (
+        subprocess.run("bwrap --unshare-all --unshare-user --ro-bind / / --proc /proc true", shell=True).returncode
+        == 0
+    )
+    with BriqExecutor(backend=LocalBackend(isolation="auto")) as executor:
+        assert executor.sandbox.isolation == ("bubblewrap" if works else "landlock")
 
 
 @pytest.mark.parametrize(
-    "folder",
-    [sys.prefix + "/bin", site.getsitepackages()[0], os.path.dirname(os.__file__), "/", "/dev", "/etc", "/usr/lib"],
+    ("abi", "reason"), [(0, "not enabled in this kernel"), (1, "ABI 1.*needs ABI 2, from Linux 5.19")]
 )
-def test_the_systems_folders_are_mounted_read_only(jail, folder):
-    assert jail(f"bool(os.statvfs({folder!r}).f_flag & os.ST_RDONLY)").output == "True"
-
-
-def test_the_variables_apply_inside_the_sandbox_only(tmp_path):
-    require_bubblewrap()
-    # The loader of every program that has these variables writes a file, if it can reach the folder.
-    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loaded"), "LD_PRELOAD": "libm.so.6"}
-    with BriqExecutor(backend=LocalBackend(env=variables, secret_env={"KEY": "hunter2"})) as executor:
-        logs = executor("import subprocess; subprocess.run('echo $KEY; cat /proc/self/maps', shell=True)").logs
-        assert "hunter2" in logs and "/libm." in logs
-        assert not any("hunter2" in str(each.cmdline()) for each in psutil.Process().children(recursive=True))
-    assert os.listdir(tmp_path) == []
-
-
-def test_it_has_no_privileges(jail):
-    assert jail("bool(os.statvfs('/proc/sys').f_flag & os.ST_RDONLY)").output == "True"
-    status = dict(
-        line.split(":\t")
-        for line in jail("print(open('/proc/self/status').read())").logs.splitlines()
-        if ":\t" in line
-    )
-    assert (int(status["CapEff"], 16), status["NoNewPrivs"]) == (0, "1")
-    for kind in ("user", "pid", "ipc", "net", "mnt"):
-        assert jail(f"os.readlink('/proc/self/ns/{kind}')").output != repr(os.readlink(f"/proc/self/ns/{kind}"))
-
-
-def test_the_network_is_off_unless_asked_for(jail):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        connect = f"import socket; socket.create_connection(('localhost', {server.getsockname()[1]}), 5).close()"
-        with pytest.raises(CodeError, match="ConnectionRefusedError"):
-            jail(connect)
-        with BriqExecutor(backend=LocalBackend(network=True)) as online:
-            online(connect)
-        server.accept()[0].close()
-
-
-def test_neither_the_host_nor_the_supervisor_can_be_signalled(jail):
-    with subprocess.Popen(["sleep", "60"]) as bystander:
-        with pytest.raises(CodeError, match="ProcessLookupError"):
-            jail(f"os.kill({bystander.pid}, signal.SIGTERM)")
-        assert bystander.poll() is None
-        bystander.kill()
-    supervisor = supervisor_pid(jail)
-    jail(f"""for number in (signal.SIGINT, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL):
-        with contextlib.suppress(PermissionError): os.kill({supervisor}, number)""")
-    with pytest.raises(CodeError, match="PermissionError"):
-        jail(f"open('/proc/{supervisor}/mem', 'rb')")
-    assert supervisor_pid(jail) == supervisor
-
-
-def test_memory_is_bounded(jail):
-    with pytest.raises(CodeError, match="MemoryError"):
-        jail("blocks = []\nfor _ in range(10): blocks.append(bytearray(50 * 2**20))")
-    jail("del blocks")
-    with pytest.raises(CodeError, match="not allowed to raise"):
-        jail("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))")
-
-
-@pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm"])
-def test_each_writable_folder_has_a_size(jail, folder):
-    fill = f"with open('{folder}/fill', 'wb', 0) as file:\n    for _ in range(500): file.write(bytes(2**20))"
-    with pytest.raises(CodeError, match="No space left"):
-        jail(fill)
-    if folder == ".":
-        with pytest.raises(ValueError, match="No space left"):
-            jail.upload(bytes(2**20), "more")
-        with pytest.raises(ValueError, match="No space left"):
-            jail.send_variables({"more": bytes(2**20)})
-    jail(f"os.remove('{folder}/fill')")
-
-
-def test_processes_are_capped_for_a_user_who_is_not_root():
-    script = """
-        from smolagents_briq import BriqExecutor, LocalBackend
-        with BriqExecutor(backend=LocalBackend()) as executor:
-            executor('''import subprocess
-        children = []
-        try:
-            for _ in range(400): children.append(subprocess.Popen(["sleep", "60"]))
-        except BlockingIOError: pass''')
-            print(executor("len(children)").output)
-    """
-    assert 100 < int(run_as_nobody(script)) < 256
-
-
-@pytest.mark.parametrize("ending", ["kill -9", "cleanup"])
-@pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
-def test_the_end_of_the_host_or_the_executor_leaves_nothing(isolation, ending, tmp_path):
-    if isolation == "bubblewrap":
-        require_bubblewrap()
-    script = """
-        import sys
-        from smolagents_briq import BriqExecutor, LocalBackend
-        with BriqExecutor(backend=LocalBackend(isolation=sys.argv[1])) as executor:
-            executor("import os; os.system('setsid sleep 300 & mkdir -p a/b && chmod 0 a')")
-            print("started", flush=True)
-            sys.stdin.read()
-    """
-    with start_script(script, isolation, stdin=subprocess.PIPE, env={"TMPDIR": str(tmp_path)}) as host:
-        assert host.stdout.readline() == "started\n"
-        wait_until(lambda: "sleep" in [each.name() for each in psutil.Process(host.pid).children(recursive=True)])
-        family = psutil.Process(host.pid).children(recursive=True)
-        host.send_signal(signal.SIGKILL) if ending == "kill -9" else host.stdin.close()
-        host.wait()
-    wait_until(lambda: all(map(is_gone, family)))
-    assert os.listdir(tmp_path) == []
-
-
-def test_a_sandbox_whose_supervisor_is_killed_is_gone_and_cleaned_up(unisolated):
-    with BriqExecutor(backend=unisolated(), recover=True) as executor:
-        folder, pid = executor(
-            "import os, subprocess; final_answer([os.getcwd(), subprocess.Popen(['sleep', '300']).pid])"
-        ).output
-        sleeper = psutil.Process(pid)
-        with pytest.raises(TransportError, match="is gone"):
-            executor("os.kill(os.getppid(), 9); import time; time.sleep(60)")
-    assert executor.lifecycle is Lifecycle.DESTROYED and not os.path.exists(folder)
-    wait_until(lambda: is_gone(sleeper))
-
-
-def test_200_cycles_leave_no_descriptor_thread_process_or_folder(tmp_path, monkeypatch):
-    require_bubblewrap()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-
-    def cycle(n):
-        with BriqExecutor(backend=LocalBackend(isolation="bubblewrap" if n % 20 else "none")) as executor:
-            return executor.lifecycle
-
-    def holdings():
-        return set(os.listdir("/proc/self/fd")), set(threading.enumerate()), set(psutil.Process().children())
-
-    gc.collect()
-    before = holdings()
-    with ThreadPoolExecutor(2) as threads:
-        assert set(threads.map(cycle, range(200))) == {Lifecycle.READY}
-    wait_until(lambda: all(now <= then for now, then in zip(holdings(), before, strict=True)))
-    assert os.listdir(tmp_path) == []
-
-
-def test_a_missing_or_blocked_bubblewrap_is_an_error_with_the_remedy(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(SetupError, match=r"apt install bubblewrap.*isolation='none'"):
-        BriqExecutor(backend=LocalBackend())
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
-    (tmp_path / "bwrap").chmod(0o755)
-    assert _cli.main(["check", "--local"]) == 1
-    error = capsys.readouterr().err
-    assert all(words in error for words in ("uid map", "AppArmor", "Docker", "isolation='none'"))
-
-
-def test_an_interpreter_that_is_too_old_is_explained(tmp_path):
-    paths = dict.fromkeys(["executable", "prefix", "base_prefix", "user_site"], "")
-    python = tmp_path / "python3.9"
-    python.write_text(f"#!/bin/sh\necho '{json.dumps({'version': [3, 9], 'sites': [], **paths})}'\n")
-    python.chmod(0o755)
-    with pytest.raises(SetupError, match=r"older than Python 3\.10"):
-        BriqExecutor(backend=LocalBackend(python=python))
+def test_with_neither_isolation_nothing_runs_and_both_reasons_are_given(abi, reason, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setattr("landlockpy.abi_version", lambda: abi)
+    with pytest.raises(SetupError, match=f"(?s)apt install bubblewrap.*{reason}.*CommandBackend"):
+        BriqExecutor(backend=LocalBackend(isolation="auto"))

@@ -25,7 +25,8 @@ class LocalBackend:
     `install_network` lets our installer reach the package index, whatever the code may reach. `env` and
     `secret_env` are all of the environment that goes in.
     `memory_mb` bounds each process's address space, and the working folder.
-    `isolation="none"` does without bubblewrap: the code can then do whatever you can, network included.
+    `isolation="auto"` is bubblewrap where that works, and Landlock elsewhere. With `"none"` the code can do
+    whatever you can, network included.
 
     Raises `TypeError` or `ValueError` for a bad argument.
     """
@@ -38,11 +39,11 @@ class LocalBackend:
         install_network: bool = False,
         env: Mapping[str, str] | None = None,
         secret_env: Mapping[str, str] | None = None,
-        isolation: Literal["bubblewrap", "none"] = "bubblewrap",
+        isolation: Literal["auto", "bubblewrap", "landlock", "none"] = "bubblewrap",
         memory_mb: int = 2048,
     ) -> None:
-        if isolation not in ("bubblewrap", "none"):
-            raise ValueError(f"isolation must be 'bubblewrap' or 'none', not {isolation!r}")
+        if isolation not in ("auto", "bubblewrap", "landlock", "none"):
+            raise ValueError(f"isolation must be 'auto', 'bubblewrap', 'landlock' or 'none', not {isolation!r}")
         if not isinstance(install_network, bool):
             raise TypeError(f"install_network must be True or False, not {install_network!r}")
         plain, self._secret_env = check_variables(env, secret_env)

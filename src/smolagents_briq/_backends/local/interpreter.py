@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import csv
 import functools
 import json
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..._errors import SetupError
+
+_NOT_PACKAGES = {"", ".", "..", "/", "bin", "__pycache__", ".lock"}  # What installers leave beside them.
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """What `layout.py` prints when that interpreter runs it."""
+    """A Python and its installed packages.
+
+    `sites` are the folders that hold nothing else, in the order of the import path. A package that was installed
+    among other files, as by `pip install --target .`, is in `loose_packages`, so that those files stay hidden.
+    """
 
     version: list[int]
     executable: str
     prefix: str
     base_prefix: str
     sites: list[str]
-    user_site: str
+    loose_packages: dict[str, str]
 
     def paths(self) -> Iterator[str]:
         """Parts of the prefixes, never the whole: a virtual environment may be a project's own folder."""
@@ -33,25 +42,64 @@ class Interpreter:
         for base in (self.base_prefix, os.path.realpath(self.base_prefix)):
             yield from (os.path.join(base, name) for name in names)
         yield from (os.path.join(self.prefix, name) for name in ("bin", "pyvenv.cfg"))
-        yield from filter(None, [*self.sites, self.user_site])
+        for site in self.sites:
+            yield site
+            yield from _linked_stores(site)
 
 
 def find_interpreter(python: str) -> Interpreter:
     """Blocks. Raises `SetupError` if `python` is not a Python that we can use."""
-    return _inspect(os.path.abspath(shutil.which(python) or python))
+    python = os.path.abspath(shutil.which(python) or python)
+    # Our own import path also has what PYTHONPATH or a launcher has added.
+    return _inspect(python, tuple(map(os.path.abspath, sys.path)) if python == sys.executable else ())
 
 
 @functools.cache
-def _inspect(python: str) -> Interpreter:
+def _inspect(python: str, host_path: tuple[str, ...]) -> Interpreter:
+    layout = _read_layout(python)
+    known_sites = list(filter(None, [layout["user_site"], *layout["sites"]]))
+    sites: list[str] = []
+    loose_packages: dict[str, str] = {}
+    for folder in dict.fromkeys([*host_path, *layout["path"], *known_sites]):
+        if folder in known_sites or Path(folder).name in ("site-packages", "dist-packages"):
+            sites.append(folder)
+        elif installed := _installed_names(folder):
+            if set(os.listdir(folder)) <= installed | _NOT_PACKAGES:
+                sites.append(folder)
+            else:
+                loose_packages = {name: os.path.join(folder, name) for name in installed} | loose_packages
+    return Interpreter(
+        layout["version"], layout["executable"], layout["prefix"], layout["base_prefix"], sites, loose_packages
+    )
+
+
+def _read_layout(python: str) -> dict[str, Any]:
     try:
         script = str(Path(__file__).with_name("layout.py"))
         output = subprocess.run([python, "-E", script], capture_output=True, check=True, timeout=30).stdout
-        interpreter = Interpreter(**json.loads(output.splitlines()[-1]))
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+        layout: dict[str, Any] = json.loads(output.splitlines()[-1])
+        version = tuple(layout["version"])
+    except (OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError) as error:
         stderr = (getattr(error, "stderr", None) or b"").decode(errors="replace")[-2000:]
         raise SetupError(
             f"{python} does not run as Python: {stderr or error}. Check LocalBackend's python=."
         ) from None
-    if interpreter.version < [3, 10]:
+    if version < (3, 10):
         raise SetupError(f"{python} is older than Python 3.10. Give LocalBackend a newer python=.")
-    return interpreter
+    return layout
+
+
+def _installed_names(folder: str) -> set[str]:
+    """The names in the folder that an installer has recorded as its work."""
+    names = set()
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        for row in filter(None, csv.reader(record.read_text(errors="replace").splitlines())):
+            names.add(row[0].partition("/")[0])
+    return {name for name in names - _NOT_PACKAGES if os.path.exists(os.path.join(folder, name))}
+
+
+@functools.cache
+def _linked_stores(site: str) -> set[str]:
+    """Where the packages really are, if the site holds only links to them, as with uv's symlink mode."""
+    stores = {path.resolve().parents[1] for path in Path(site).glob("*.dist-info/METADATA")}
+    return {str(store) for store in stores - {Path(site).resolve()}}

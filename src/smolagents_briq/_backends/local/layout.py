@@ -1,4 +1,4 @@
-"""Print where this interpreter keeps itself and its packages, for the local backend to mount."""
+"""Print where this interpreter keeps itself and its packages, for the local backend to make readable."""
 
 import json
 import os
@@ -14,5 +14,6 @@ if __name__ == "__main__":
         "base_prefix": sys.base_prefix,
         "sites": site.getsitepackages(),
         "user_site": user_site if os.path.isdir(user_site) else "",
+        "path": sys.path[1:],
     }
     print(json.dumps(layout))

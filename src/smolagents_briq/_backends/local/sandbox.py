@@ -22,7 +22,6 @@ from .proxy.allowlist import Allowlist
 from .proxy.gateway import Gateway
 from .settings import Settings
 
-_MAX_PROCESSES = 256  # Threads count too.
 _OFFLINE_HINT = (
     "The code's sandbox may not be able to reach the package index. Use LocalBackend(install_network=True), or "
     "install the package for its interpreter."
@@ -59,7 +58,7 @@ class LocalSandbox:
     def create(self, timeout: float, abandoned: threading.Event) -> None:
         interpreter = find_interpreter(self._settings.python)
         self._isolation = choose_isolation(self._settings.isolation)
-        max_processes = _MAX_PROCESSES if self._isolation.name == "bubblewrap" else 0
+        max_processes = self._isolation.max_processes
         plan = Plan(
             interpreter=interpreter,
             arguments=["supervisor.server", "stream", "work", str(self._settings.memory_mb), str(max_processes)],
@@ -121,5 +120,5 @@ class LocalSandbox:
             return ReplyLost("the supervisor hung up")
         stderr = self._process.read_stderr()
         if boot:
-            return SetupError(f"The sandbox did not start. {stderr}\n{self._isolation.advice(stderr)}".strip())
+            return SetupError(f"The sandbox did not start. {stderr}".strip())
         return TransportError(f"The sandbox is gone. {stderr}".strip())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import shutil
 import site
@@ -11,9 +12,15 @@ import venv
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 SHARED_PACKAGES = "SMOLAGENTS_BRIQ_PACKAGES"  # This variable names the read-only packages that the host installs.
+BASE_SITES = "SMOLAGENTS_BRIQ_SITES"  # The local backend lists the folders of the base's packages in this variable.
 _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
+# Under Landlock an editable install's folder exists and cannot be listed. pip fails on such an import path.
+_DROP_UNREADABLE = (
+    "import os, sys; sys.path[:] = [p for p in sys.path if not os.path.isdir(p) or any(os.walk(p))]\n"
+)
 
 
 class _Builder(venv.EnvBuilder):
@@ -40,6 +47,7 @@ class Environment:
         self.python = str(self.root / "bin" / "python")
         if not (self.root / "bin" / "pip").exists():
             self._create()
+        sys.path = [entry for entry in sys.path if entry not in _base_sites()] + _base_sites()
 
     @property
     def variables(self) -> dict[str, str]:
@@ -72,17 +80,15 @@ class Environment:
 
     def satisfies(self, requirement: str) -> bool:
         """Whether the requirement is known to be met. A URL, a path or an extra is left for pip to judge."""
-        from importlib.metadata import distributions
+        parsed, present = self._find(requirement)
+        if present is None or parsed.extras or _hidden_source(present):
+            return False
+        return bool(parsed.specifier.contains(present.version, prereleases=True))
 
-        try:
-            parsed = _parse_requirement(requirement)
-        except (ImportError, ValueError):  # Neither packaging nor pip is installed yet, or this is a path.
-            return False
-        if parsed.url or parsed.extras:
-            return False
-        for present in distributions(name=parsed.name, path=self._path()):
-            return bool(parsed.specifier.contains(present.version, prereleases=True))
-        return False
+    def hidden_source(self, requirement: str) -> str | None:
+        """If this is installed as editable, from a folder that we cannot read, that folder."""
+        _, present = self._find(requirement)
+        return _hidden_source(present) if present else None
 
     def changed_at(self) -> int:
         """When a package was last installed or removed, by us or by the code."""
@@ -92,6 +98,18 @@ class Environment:
         """Let the supervisor import the pyzmq that set-up installed, before any code has run."""
         if "zmq" not in sys.modules:
             sys.path[:0] = [str(folder) for folder in self._sites() if any(folder.glob("*.dist-info"))]
+
+    def _find(self, requirement: str) -> tuple[Any, Any]:
+        """The parsed requirement, and the distribution of that name. Either may be None."""
+        from importlib.metadata import distributions
+
+        try:
+            parsed = _parse_requirement(requirement)
+        except (ImportError, ValueError):  # Neither packaging nor pip is installed yet, or this is a path.
+            return None, None
+        if parsed.url:
+            return parsed, None
+        return parsed, next(iter(distributions(name=parsed.name, path=self._path())), None)
 
     def _path(self) -> list[str]:
         return [*map(str, self._sites()), *sys.path]
@@ -105,12 +123,9 @@ class Environment:
 
     def _create(self) -> None:
         _Builder(symlinks=True).create(self.root)
-        bases = site.getsitepackages()
-        if site.ENABLE_USER_SITE:
-            bases.insert(0, site.getusersitepackages())
-        bases[:0] = map(str, self._sites()[1:])
+        bases = [*map(str, self._sites()[1:]), *_base_sites()]
         lines = [f"import site; site.addsitedir({base!a})\n" for base in bases]
-        (self._find_site() / "base.pth").write_text("".join(lines))
+        (self._find_site() / "base.pth").write_text("".join(lines) + _DROP_UNREADABLE)
         # The Matplotlib backend goes in site-packages so that the code's child processes can import it too.
         shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
         if Path(sys.prefix, "pip.conf").exists():
@@ -118,6 +133,23 @@ class Environment:
         pip = self.root / "bin" / "pip"
         pip.write_text(_PIP_SCRIPT)
         pip.chmod(0o755)
+
+
+def _base_sites() -> list[str]:
+    if BASE_SITES in os.environ:
+        return os.environ[BASE_SITES].split(os.pathsep)
+    if site.ENABLE_USER_SITE:
+        return [site.getusersitepackages(), *site.getsitepackages()]
+    return site.getsitepackages()
+
+
+def _hidden_source(distribution: Any) -> str | None:
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if not origin.get("dir_info", {}).get("editable"):
+        return None
+    folder = unquote(urlsplit(origin["url"]).path)
+    _, _, files = next(os.walk(folder), ("", [], []))  # It may exist only as the parent of what is mounted.
+    return None if files else folder
 
 
 def _parse_requirement(requirement: str) -> Any:

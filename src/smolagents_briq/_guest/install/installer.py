@@ -54,6 +54,12 @@ class Installer:
         """Install each `[module, requirement]` of which neither is present, and return those requirements."""
         environment = self._environment
         missing = environment.missing(needs)
+        for requirement in missing:
+            if source := environment.hidden_source(requirement):
+                raise InstallFailed(
+                    f"{requirement} is an editable install of {source}, which the sandbox cannot read. Install "
+                    "it without -e, or name that folder in its place and use LocalBackend(install_network=True)."
+                )
         if missing:
             if not environment.has_module("pip"):
                 self._run(["ensurepip"])

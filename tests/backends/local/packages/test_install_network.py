@@ -12,18 +12,17 @@ from smolagents import tool
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, KernelDied, Limits, LocalBackend, SetupError
 from support.fake_briq import COVERAGE
-from support.helpers import PATIENCE, require_bubblewrap, start_script, until, wait_until
+from support.helpers import PATIENCE, require_isolation, start_script, until, wait_until
 from support.web import Handler, Site
 from support.wheels import make_wheel
 
 pytestmark = pytest.mark.usefixtures("index")
 
-EACH_ISOLATION = pytest.mark.parametrize("isolation", ["bubblewrap"])
+EACH_ISOLATION = pytest.mark.parametrize("isolation", ["bubblewrap", "landlock"])
 
 
-def backend(isolation="bubblewrap", **options):
-    if isolation == "bubblewrap":
-        require_bubblewrap()
+def backend(isolation="auto", **options):
+    require_isolation(isolation)
     return LocalBackend(install_network=True, isolation=isolation, **options)
 
 

@@ -12,14 +12,14 @@ import pytest
 import trustme
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, LocalBackend
-from support.helpers import require_bubblewrap, until
+from support.helpers import require_isolation, until
 from support.web import Site, substituted_resolver
 from support.wheels import Index
 
 
-@pytest.fixture(scope="module", params=["bubblewrap"])
+@pytest.fixture(scope="module", params=["bubblewrap", "landlock"])
 def isolation(request):
-    require_bubblewrap()
+    require_isolation(request.param)
     return request.param
 
 

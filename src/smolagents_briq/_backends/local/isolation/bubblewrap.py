@@ -14,7 +14,7 @@ from pathlib import Path
 from ...._errors import SetupError
 from ...protocol import GUEST_FOLDERS, PACKAGE
 from . import system
-from .plan import OR_UNISOLATED, PROXY_PORT, Command, Plan, descriptor_with
+from .plan import PROXY_PORT, Command, Plan, descriptor_with
 
 _ROOT = Path("/sandbox")
 _OURS = "/smolagents-briq"
@@ -29,31 +29,31 @@ class Bubblewrap:
     """Runs the guest under the system's `bwrap`."""
 
     name = "bubblewrap"
+    max_processes = 256  # Threads count too.
 
     def __init__(self) -> None:
         program = shutil.which("bwrap") if sys.platform == "linux" else None
         if program is None:
             raise SetupError(
                 "The local sandbox needs bubblewrap, on Linux: `apt install bubblewrap`, or your system's "
-                f"equivalent. {OR_UNISOLATED}"
+                "equivalent."
             )
         self._program = program
+        self._namespaces = _working_options(program)
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
-        options, descriptors = list(_NAMESPACES), []
-        if _can_disable_userns(self._program):
-            options.append("--disable-userns")  # In one of its own, the code could mount a tmpfs of any size.
+        options, descriptors = list(self._namespaces), []
         if plan.network:
             options.append("--share-net")
         options += _mounts(plan)
-        for path, text in system.made_up_files(plan).items():
+        for path, text in system.made_up_files(plan, _ROOT / "home", "sandbox").items():
             descriptors.append(descriptor_with(text.encode(), files))
             options += ["--ro-bind-data", str(descriptors[-1]), path]
         for path in ("/proc", "/dev", "/"):
             options += ["--remount-ro", path]
         options += ["--chdir", str(_ROOT)]
         # bubblewrap itself starts with no variables, since one such as LD_PRELOAD would act outside the sandbox.
-        for name, value in plan.environment(_ROOT).items():
+        for name, value in plan.environment(_ROOT, [f"{_OURS}/packages"]).items():
             options += ["--setenv", name, value]
         descriptors.append(descriptor_with(b"".join(os.fsencode(word) + b"\0" for word in options), files))
 
@@ -62,15 +62,6 @@ class Bubblewrap:
             descriptors.append(plan.proxy.fileno())
             argv += [python, "-IS", f"{_OURS}/_guest/proxy_port.py", str(plan.proxy.fileno()), str(PROXY_PORT)]
         return Command([*argv, python, f"{_OURS}/_guest/__main__.py", *plan.arguments], descriptors=descriptors)
-
-    def advice(self, stderr: str) -> str:
-        if not stderr.startswith("bwrap:"):
-            return ""
-        return (
-            "bubblewrap needs unprivileged user namespaces. On Ubuntu 24.04, give it an AppArmor profile; "
-            "in Docker, relax the seccomp and AppArmor profiles (docs/backends.md has both recipes). "
-            + OR_UNISOLATED
-        )
 
 
 def _mounts(plan: Plan) -> Iterator[str]:
@@ -83,6 +74,13 @@ def _mounts(plan: Plan) -> Iterator[str]:
     for link, target in _links(plan.interpreter.executable):
         if not any(Path(link).is_relative_to(path) for path in binds):
             yield from ("--symlink", target, link)
+    zone = os.path.realpath("/etc/localtime")  # Programs read the zone's name from the link.
+    if zone.startswith("/usr/share/"):
+        yield from ("--symlink", zone, "/etc/localtime")
+    else:
+        yield from ("--ro-bind-try", zone, "/etc/localtime")
+    for name, path in plan.interpreter.loose_packages.items():
+        yield from ("--ro-bind-try", path, f"{_OURS}/packages/{name}")
     for folder in GUEST_FOLDERS:
         yield from ("--ro-bind", str(PACKAGE / folder), f"{_OURS}/{folder}")
 
@@ -96,7 +94,26 @@ def _links(path: str) -> Iterator[tuple[str, str]]:
 
 
 @functools.cache
-def _can_disable_userns(program: str) -> bool:
-    """bubblewrap can from 0.8, unless it is installed setuid."""
-    usage = subprocess.run([program, "--help"], capture_output=True, timeout=30).stdout
-    return b"--disable-userns" in usage and not os.stat(program).st_mode & 0o4000
+def _working_options(program: str) -> tuple[str, ...]:
+    """The options for the namespaces, once an empty sandbox has run with them."""
+    options: tuple[str, ...] = _NAMESPACES
+    if b"--disable-userns" in _run(program, "--help").stdout:
+        options += ("--disable-userns",)  # In one of its own, the code could mount a tmpfs of any size.
+    sized_folder = ("--size", "4096", "--tmpfs", "/dev/shm")
+    trial = _run(program, "--ro-bind", "/", "/", *sized_folder, *options, "--", program, "--version")
+    if trial.returncode == 0:
+        return options
+    stderr = trial.stderr.decode(errors="replace").strip()
+    if "--size" in stderr or "setuid" in stderr:
+        raise SetupError(
+            f"{program} cannot limit the size of a folder ({stderr}). The sandbox needs bubblewrap 0.7 or later, "
+            "and not installed setuid."
+        )
+    raise SetupError(
+        f"bubblewrap does not work here ({stderr}). It needs unprivileged user namespaces. On Ubuntu 24.04, give "
+        "it an AppArmor profile; in Docker, relax the seccomp and AppArmor profiles (docs/backends.md has both)."
+    )
+
+
+def _run(*argv: str) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)

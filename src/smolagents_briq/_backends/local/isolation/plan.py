@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from ...._guest.install.environment import BASE_SITES
 from ..interpreter import Interpreter
 
 PROXY_PORT = 3128
-OR_UNISOLATED = "For code that you trust, LocalBackend(isolation='none') runs without isolation."
 _CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
@@ -35,19 +35,19 @@ class Plan:
     network: bool = False
     proxy: socket.socket | None = None
 
-    def environment(self, root: Path) -> dict[str, str]:
-        """All of the guest's variables, given the path at which it sees its private folder."""
+    def environment(self, root: Path, loose_packages: Iterable[str]) -> dict[str, str]:
+        """All of the guest's variables, given where it sees its private folder and the loose packages."""
         variables = {
             "PATH": f"{os.path.dirname(self.interpreter.executable)}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(root / "home"),
             "USER": "sandbox",
+            "EMAIL": "sandbox@localhost",  # Git makes no commit without one.
             "LANG": "C.UTF-8",
+            BASE_SITES: os.pathsep.join([*loose_packages, *self.interpreter.sites]),
             # Each arena and each BLAS thread reserves address space, which memory_mb counts.
             "MALLOC_ARENA_MAX": "1",
             "OPENBLAS_NUM_THREADS": str(min(os.cpu_count() or 1, 4)),
         }
-        if self.interpreter.user_site:
-            variables["PYTHONPATH"] = self.interpreter.user_site
         if not (self.network or self.proxy):
             variables["PIP_NO_INDEX"] = "1"  # pip then fails at once, and not after five retries.
         elif bundle := next(filter(os.path.exists, _CA_BUNDLES), None):
@@ -69,12 +69,10 @@ class Isolation(Protocol):
     """One kind of isolation. Creating it blocks, and raises `SetupError` if this machine cannot provide it."""
 
     name: str
+    max_processes: int  # The guest's RLIMIT_NPROC, or zero to leave it as it is.
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
         """Blocks. `files` is closed once the process has started."""
-
-    def advice(self, stderr: str) -> str:
-        """What to do about a start that failed with this text, if the isolation is to blame."""
 
 
 def descriptor_with(data: bytes, files: ExitStack) -> int:

@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
+import glob
+import mimetypes
+import os
+from contextlib import suppress
+from pathlib import Path
+
 from .plan import Plan
 
 # Not all of /usr, because applications live in /usr/src and /usr/local.
-_SYSTEM = (
+_PROGRAMS = (
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr/local/bin", "/usr/local/lib"),
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
-    *("/etc/ld.so.cache", "/etc/alternatives", "/etc/fonts", "/etc/ssl/certs", "/etc/pki/tls/certs"),
-    "/etc/pki/ca-trust",
+    *("/usr/local/include", "/usr/local/share/fonts"),
 )
-_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf")
+# The parts of /etc that programs cannot do without, and that say nothing about the machine's users or services.
+_SETTINGS = """
+    ld.so.cache ld-musl-*.path alternatives fonts os-release debian_version protocols services shells timezone
+    terminfo magic papersize locale.alias matplotlibrc ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs
+    pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust ca-certificates crypto-policies ImageMagick-* R/Renviron
+    R/ldpaths java*/*.cfg java*/*.properties java*/security
+"""
 
 
 def readable_paths(plan: Plan) -> list[str]:
     """Some of them may not exist."""
-    paths = [*_SYSTEM, *plan.interpreter.paths(), *plan.readable]
+    paths = [*_PROGRAMS, *map(str, mimetypes.knownfiles), *plan.interpreter.paths(), *plan.readable]
+    for pattern in _SETTINGS.split():
+        paths += glob.glob(f"/etc/{pattern}")
     if plan.network:
-        paths += _NETWORK
+        paths.append("/etc/resolv.conf")
     return list(dict.fromkeys(paths))
 
 
-def made_up_files(plan: Plan) -> dict[str, str]:
+def made_up_files(plan: Plan, home: Path, hostname: str) -> dict[str, str]:
     """The text of the files that programs look up, where the host's own would tell something private."""
-    files = {}
-    if not plan.network:
-        files["/etc/hosts"] = "127.0.0.1 localhost sandbox\n"
-    return files
+    hosts = ""
+    if plan.network:
+        with suppress(OSError):
+            hosts = Path("/etc/hosts").read_text(errors="replace") + "\n"
+    return {
+        "/etc/hosts": f"{hosts}127.0.0.1 localhost {hostname}\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "/etc/passwd": f"sandbox:x:{os.getuid()}:{os.getgid()}:Sandbox:{home}:/bin/sh\n",
+        "/etc/group": f"sandbox:x:{os.getgid()}:\n",
+        "/etc/gitconfig": "",
+    }

@@ -15,12 +15,11 @@ class Unisolated:
     """Enforces nothing in a plan. The code can do whatever the user can."""
 
     name = "none"
+    max_processes = 0
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
         root = Path(tempfile.mkdtemp(prefix="smolagents-local-"))
         argv = [plan.interpreter.executable, str(PACKAGE / "_guest" / "__main__.py"), *plan.arguments]
-        variables = {"TMPDIR": str(root / "tmp"), **replace(plan, network=True).environment(root)}
+        folders = {str(Path(path).parent) for path in plan.interpreter.loose_packages.values()}
+        variables = {"TMPDIR": str(root / "tmp"), **replace(plan, network=True).environment(root, folders)}
         return Command(argv, variables, folder=root)
-
-    def advice(self, stderr: str) -> str:
-        return ""

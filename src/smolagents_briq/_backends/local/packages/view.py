@@ -148,10 +148,10 @@ def _divide(needs: Needs) -> tuple[Order, Needs]:
 
 def _first_key(interpreter: Interpreter, isolation: str, index: IndexSettings) -> str:
     """The key of the empty entry. It has all else that decides what an install gives, such as what is there."""
-    sites = filter(os.path.isdir, [*interpreter.sites, interpreter.user_site])
+    sites = filter(os.path.isdir, interpreter.sites)
     present = [sorted(set(os.listdir(site)) - {"__pycache__"}) for site in sites]
     python = [os.path.realpath(interpreter.executable), interpreter.version, present]
-    return _digest([_LAYOUT_VERSION, python, isolation, index.fingerprint()])
+    return _digest([_LAYOUT_VERSION, python, sorted(interpreter.loose_packages), isolation, index.fingerprint()])
 
 
 def _digest(value: object) -> str:

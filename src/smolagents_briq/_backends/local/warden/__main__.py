@@ -1,0 +1,13 @@
+"""`python -I -S __main__.py DESCRIPTOR LIBRARY_FOLDER...` runs the warden on the policy in that descriptor."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path += sys.argv[2:]
+    # The real package's __init__ imports smolagents, which takes a second.
+    package = sys.modules["_briq"] = types.ModuleType("_briq")
+    package.__path__ = [str(Path(__file__).parents[3])]
+    importlib.import_module("_briq._backends.local.warden.lifetime").main(int(sys.argv[1]))

@@ -1,0 +1,94 @@
+"""What only bubblewrap gives: namespaces, read-only mounts, and folders with a size."""
+
+import os
+import site
+import sys
+
+import psutil
+import pytest
+
+from smolagents_briq import BriqExecutor, CodeError, LocalBackend, SetupError, _cli
+from support.helpers import require_bubblewrap, run_as_nobody
+
+
+@pytest.fixture(scope="module")
+def jail():
+    require_bubblewrap()
+    with BriqExecutor(backend=LocalBackend(memory_mb=400), recover=True) as executor:
+        executor("import os")
+        yield executor
+
+
+def test_it_has_its_own_namespaces(jail):
+    assert jail("bool(os.statvfs('/proc/sys').f_flag & os.ST_RDONLY)").output == "True"
+    for kind in ("user", "pid", "ipc", "net", "mnt"):
+        assert jail(f"os.readlink('/proc/self/ns/{kind}')").output != repr(os.readlink(f"/proc/self/ns/{kind}"))
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [sys.prefix + "/bin", site.getsitepackages()[0], os.path.dirname(os.__file__), "/", "/dev", "/etc", "/usr/lib"],
+)
+def test_the_systems_folders_are_mounted_read_only(jail, folder):
+    assert jail(f"bool(os.statvfs({folder!r}).f_flag & os.ST_RDONLY)").output == "True"
+
+
+@pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm"])
+def test_each_writable_folder_has_a_size(jail, folder):
+    fill = f"with open('{folder}/fill', 'wb', 0) as file:\n    for _ in range(500): file.write(bytes(2**20))"
+    with pytest.raises(CodeError, match="No space left"):
+        jail(fill)
+    if folder == ".":
+        with pytest.raises(ValueError, match="No space left"):
+            jail.upload(bytes(2**20), "more")
+        with pytest.raises(ValueError, match="No space left"):
+            jail.send_variables({"more": bytes(2**20)})
+    jail(f"os.remove('{folder}/fill')")
+
+
+def test_processes_are_capped_for_a_user_who_is_not_root():
+    script = """
+        from smolagents_briq import BriqExecutor, LocalBackend
+        with BriqExecutor(backend=LocalBackend()) as executor:
+            executor('''import subprocess
+        children = []
+        try:
+            for _ in range(400): children.append(subprocess.Popen(["sleep", "60"]))
+        except BlockingIOError: pass''')
+            print(executor("len(children)").output)
+    """
+    assert 100 < int(run_as_nobody(script)) < 256
+
+
+def test_a_missing_or_blocked_bubblewrap_is_an_error_with_the_remedy(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match=r"(?s)apt install bubblewrap.*isolation='none'"):
+        BriqExecutor(backend=LocalBackend())
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    assert _cli.main(["check", "--local"]) == 1
+    error = capsys.readouterr().err
+    assert all(words in error for words in ("uid map", "AppArmor", "Docker", "isolation='none'"))
+
+
+@pytest.mark.parametrize(
+    "complaint", ["Unknown option --size", "The --size option is not permitted in setuid mode"]
+)
+def test_a_bubblewrap_that_cannot_size_a_folder_is_told_from_a_blocked_one(complaint, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {complaint}' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(SetupError, match=r"bubblewrap 0\.7 or later, and not installed setuid") as caught:
+        BriqExecutor(backend=LocalBackend())
+    assert "AppArmor" not in str(caught.value)
+
+
+def test_the_variables_apply_inside_the_sandbox_only(tmp_path):
+    require_bubblewrap()
+    # The loader of every program that has these variables writes a file, if it can reach the folder.
+    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loaded"), "LD_PRELOAD": "libm.so.6"}
+    with BriqExecutor(backend=LocalBackend(env=variables, secret_env={"KEY": "hunter2"})) as executor:
+        logs = executor("import subprocess; subprocess.run('echo $KEY; cat /proc/self/maps', shell=True)").logs
+        assert "hunter2" in logs and "/libm." in logs
+        assert not any("hunter2" in str(each.cmdline()) for each in psutil.Process().children(recursive=True))
+    assert os.listdir(tmp_path) == []
