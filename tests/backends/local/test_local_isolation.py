@@ -329,6 +329,7 @@ def test_its_own_processes_can_be_seen_and_signalled(jail):
     code = """
         import psutil, pty
         one, other = (subprocess.Popen(['sleep', '300'], start_new_session=True) for _ in range(2))
+        assert {one.pid, other.pid} <= {each.pid for each in psutil.Process().children()} & {each.pid for each in psutil.process_iter()}
         print(psutil.Process(one.pid).name(), psutil.Process().memory_info().rss > 0, psutil.cpu_count() > 0)
         os.setpriority(os.PRIO_PROCESS, one.pid, 19); one.terminate(); os.killpg(other.pid, signal.SIGKILL)
         print(one.wait(), other.wait(), subprocess.run('timeout 0.01 sleep 300', shell=True).returncode)

@@ -82,7 +82,7 @@ class Opening:
         folder = os.open(f"/proc/{process}{task}", os.O_PATH)
         try:
             if not self._family.includes(int(process)):
-                raise error(errno.EACCES)
+                raise error(errno.ESRCH)  # Programs that list processes take it for one that has just ended.
             if name in _DETAILS and self._family.is_protected(int(process), call):
                 raise error(errno.EACCES)
             return os.open(name, os.O_RDONLY, dir_fd=folder)
