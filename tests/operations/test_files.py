@@ -31,14 +31,41 @@ def test_a_source_is_bytes_a_path_or_a_binary_file(executor, tmp_path):
     for source in ("host", io.StringIO("text"), None):
         with pytest.raises(TypeError, match=r"Path\(name\) for a file"):
             executor.upload(source, "f")
+    os.mkfifo(tmp_path / "fifo")
     with pytest.raises(ValueError, match="not a regular file"):
-        executor.upload(tmp_path, "f")
+        executor.upload(tmp_path / "fifo", "f")
 
 
 def test_paths_stay_relative_to_where_the_code_started(executor):
     executor("import os; start = os.getcwd(); os.chdir('/')")
     executor.upload(b"VALUE = 7", "uploaded_module.py")
     assert executor("os.chdir(start); import uploaded_module; uploaded_module.VALUE").output == "7"
+
+
+def test_the_absolute_path_that_the_code_gives_works_inside_the_working_folder(executor):
+    path = executor("import os; open('made', 'w').write('data'); final_answer(os.path.abspath('made'))").output
+    assert executor.download(path) == b"data" and "made" in executor.list_files(Path(path).parent)
+    executor.upload(b"new", path)
+    assert executor.download("made") == b"new"
+    with pytest.raises(ValueError, match="outside the working folder"):
+        executor.list_files(Path(path).parents[1])
+
+
+def test_a_listed_name_that_is_not_utf_8_can_be_used(executor):
+    executor(r"import os; os.makedirs(b'latin/\xe9'); open(b'latin/\xe9/caf\xe9', 'w').write('data')")
+    (folder,) = executor.list_files("latin")
+    (name,) = executor.list_files(f"latin/{folder}")
+    assert name == r"caf\udce9"
+    assert executor.download(f"latin/{folder}/{name}") == executor.download("latin/\udce9/caf\udce9") == b"data"
+
+
+def test_an_upload_keeps_the_permissions_of_the_file_that_it_replaces(executor, tmp_path):
+    executor("import os\nfor name, mode in [('run', 0o755), ('key', 0o600)]: open(name, 'w'); os.chmod(name, mode)")
+    (tmp_path / "script").touch(0o755)
+    for source, name in [(b"new", "run"), (b"new", "key"), (tmp_path / "script", "script")]:
+        executor.upload(source, name)
+    modes = executor("final_answer([os.stat(name).st_mode & 0o777 for name in ('run', 'key', 'script')])").output
+    assert modes[:2] == [0o755, 0o600] and modes[2] & 0o100
 
 
 def test_refusals_leave_the_executor_ready(executor):
@@ -52,7 +79,7 @@ def test_refusals_leave_the_executor_ready(executor):
     for path in ("folder", "", "new/", "fifo/x", "/tmp/x", "a/../../x"):
         with pytest.raises(ValueError):
             executor.upload(b"x", path)
-    assert not [name for name in executor.list_files() if name.startswith(".upload")]
+    assert not [name for name in executor.list_files() if name.startswith(".transfer")]
     assert executor.lifecycle is Lifecycle.READY
 
 

@@ -1,58 +1,137 @@
-"""Files in and out of the sandbox's working folder."""
+"""Files and folders in and out of the sandbox's working folder. They travel as an archive, a chunk at a time."""
 
 from __future__ import annotations
 
 import io
 import os
 import stat
-from pathlib import PurePath, PurePosixPath
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath, PurePosixPath
+from typing import IO, Any, TypeVar
 
 import anyio
 
 from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
 from .._errors import ExecutionTimeout, ProtocolError, Refused
+from .._wire.archive.format import CHUNK_BYTES, ArchiveReader, Entry
+from .._wire.archive.packing import CannotPack, check_size, pack, scan
+from .._wire.archive.unpacking import CannotUnpack, Unpacker
 from .._wire.messages import Op, Request
-from .._wire.parsing import Buffer, Malformed, expect, is_printable, parse_json
+from .._wire.parsing import Buffer, Malformed, expect, is_printable, parse_json, printable
 
+T = TypeVar("T")
 Source = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes]
 SandboxPath = str | os.PathLike[str]
+HostPath = str | os.PathLike[str]
 
 
 async def upload(session: Session, source: Source, path: SandboxPath) -> None:
-    target = _check_path(path)
-    if target == "." or os.fspath(path).endswith("/"):
-        raise Refused("upload needs the name of a file, not of a folder.")
-    limits = session.limits
-    with anyio.move_on_after(limits.transfer_timeout) as deadline:
-        data = await in_thread(_read, source, limits.transfer_bytes)
-    if deadline.cancelled_caught:
-        raise ExecutionTimeout(f"The source could not be read in {limits.transfer_timeout:g} s (transfer_timeout).")
-    await _transfer(session, "upload", target, 0, data)
+    transfer = _Transfer(session, "upload", path)
+    needs_folder = transfer.path == "." or os.fspath(path).endswith("/")
+    with transfer.explaining_errors():
+        chunks = await transfer.on_host(_pack_source, source, session.limits.transfer_bytes, needs_folder)
+        while chunk := await transfer.on_host(next, chunks, b""):
+            await transfer.request(body=chunk)
 
 
 async def download(session: Session, path: SandboxPath) -> bytes:
-    body = await _transfer(session, "download", _check_path(path), session.limits.transfer_bytes)
-    return await in_thread_if_large(len(body), bytes, body)
+    transfer = _Transfer(session, "download", path)
+    reader, contents = ArchiveReader(session.limits.transfer_bytes), io.BytesIO()
+
+    def keep(chunk: Buffer) -> None:
+        contents.writelines(part for _, part in reader.feed(chunk))
+        if not reader.entries or reader.entries[0].kind == "folder":
+            raise Malformed("it is not one file")
+
+    with transfer.explaining_errors():
+        while not reader.is_complete:
+            chunk = await transfer.request(CHUNK_BYTES, allows_folder=False)
+            await in_thread_if_large(len(chunk), keep, chunk)
+            _check_length(chunk, reader.is_complete)
+    return contents.getvalue()
 
 
-async def list_files(session: Session, path: SandboxPath) -> list[str]:
-    body = await _transfer(session, "list", _check_path(path), session.limits.value_bytes)
+async def download_to(session: Session, path: SandboxPath, to: HostPath) -> None:
+    if not isinstance(to, str | os.PathLike) or not os.fspath(to):
+        raise TypeError(f"to must be the path of a file or a folder on the host, not {to!r:.80}")
+    transfer = _Transfer(session, "download", path)
+    unpacker = Unpacker(Path(to).absolute(), session.limits.transfer_bytes)  # noqa: ASYNC240 (it reads no disk)
     try:
-        return await in_thread_if_large(len(body), _parse_names, body)
-    except Malformed as error:
-        raise ProtocolError(f"The sandbox's listing is malformed: {error}.") from None
+        with transfer.explaining_errors():
+            while not unpacker.is_done:
+                chunk = await transfer.request(CHUNK_BYTES, allows_folder=True)
+                await transfer.on_host(unpacker.feed, chunk)
+                _check_length(chunk, unpacker.is_done)
+    except ExecutionTimeout:
+        await _close(unpacker)
+        if not unpacker.is_done:  # Its thread may have finished just as the time ran out.
+            raise
+    finally:
+        await _close(unpacker)
 
 
-async def _transfer(session: Session, op: Op, path: str, max_body: int, body: Buffer = b"") -> Buffer:
-    request = Request(op, {"path": path}, session.limits.transfer_timeout, body=body)
-    reply = await session.request(request, max_body)
-    if reply.failure == "missing_file":
-        raise FileNotFoundError(f"{path!r} is not in the sandbox's working folder. list_files() shows what is.")
-    if reply.status != "ok":
-        raise Refused(f"Cannot {op} {path!r}: {session.detail(reply.result)}.")
-    return reply.body
+async def list_files(session: Session, path: SandboxPath, recursive: bool = False) -> list[str]:
+    if not isinstance(recursive, bool):
+        raise TypeError(f"recursive must be a bool, not {type(recursive).__name__}")
+    transfer = _Transfer(session, "list", path)
+    with transfer.explaining_errors():
+        body = await transfer.request(session.limits.value_bytes, recursive=recursive)
+        return await in_thread_if_large(len(body), _parse_listing, body, recursive)
+
+
+class _Transfer:
+    """The steps of one upload, download or listing, which share one deadline."""
+
+    def __init__(self, session: Session, op: Op, path: SandboxPath) -> None:
+        self.path = _check_path(path)
+        self._session = session
+        self._op: Op = op
+        self._deadline = anyio.current_time() + session.limits.transfer_timeout
+        self._has_begun = False
+
+    async def request(self, max_body: int = 0, body: Buffer = b"", **options: bool) -> Buffer:
+        args = {"path": self.path, "continues": self._has_begun, **options}
+        request = Request(self._op, args, max(self._deadline - anyio.current_time(), 0), body=body)
+        self._has_begun = True
+        try:
+            reply = await self._session.request(request, max_body)
+        except ExecutionTimeout:
+            raise self._timeout(f"The {self._op} did not finish") from None
+        if reply.failure == "missing_file":
+            raise FileNotFoundError(
+                f"{self.path!r} is not in the sandbox's working folder. list_files() shows what is."
+            )
+        if reply.status != "ok":
+            raise self._refusal(self._session.detail(reply.result))
+        return reply.body
+
+    async def on_host(self, function: Callable[..., T], *args: Any) -> T:
+        """Do a step that reads or writes the host's disk."""
+        with anyio.CancelScope(deadline=self._deadline):
+            return await in_thread(function, *args)
+        raise self._timeout("The source could not be read" if self._op == "upload" else "It could not be written")
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Malformed as error:
+            raise ProtocolError(f"The sandbox's reply about {self.path!r} is malformed: {error}.") from None
+        except (CannotPack, CannotUnpack) as error:
+            raise self._refusal(printable(str(error))) from None
+
+    def _refusal(self, reason: str) -> Refused:
+        return Refused(f"Cannot {self._op} {self.path!r}: {reason}.")
+
+    def _timeout(self, what: str) -> ExecutionTimeout:
+        return ExecutionTimeout(f"{what} in {self._session.limits.transfer_timeout:g} s (transfer_timeout).")
+
+
+async def _close(unpacker: Unpacker) -> None:
+    with anyio.CancelScope(shield=True):
+        await in_thread(unpacker.close)
 
 
 def _check_path(path: SandboxPath) -> str:
@@ -60,49 +139,63 @@ def _check_path(path: SandboxPath) -> str:
     if not isinstance(text, str):
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}")
     parsed = PurePosixPath(text)
-    if parsed.is_absolute() or ".." in parsed.parts or "\0" in text:
-        raise Refused(f"{text!r} is not allowed. Use a path relative to the working folder, without '..'.")
+    if ".." in parsed.parts or "\0" in text:
+        raise Refused(f"{text!r} is not allowed. Use a path inside the working folder, without '..'.")
     return str(parsed)
 
 
-def _read(source: Source, limit: int) -> Buffer:
+def _check_length(chunk: Buffer, is_last: bool) -> None:
+    """A guest that sent a few bytes at a time could make a download cost any number of requests."""
+    if len(chunk) < CHUNK_BYTES and not is_last:
+        raise Malformed("it is cut short")
+
+
+def _pack_source(source: Source, limit: int, needs_folder: bool) -> Iterator[Buffer]:
+    if needs_folder and not (isinstance(source, os.PathLike) and os.path.isdir(source)):
+        raise CannotPack("a file needs a name of its own there, and not only that of a folder")
     if isinstance(source, os.PathLike):
-        status = os.stat(source)
-        if not stat.S_ISREG(status.st_mode):
-            raise Refused(f"{source} is not a regular file. Upload files one by one.")
-        _check_size(status.st_size, limit)
-        with open(source, "rb") as file:
-            return _read(file, limit)
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        _check_size(memoryview(source).nbytes, limit)
-        return bytes(source)
+        if data := _read_if_virtual(source, limit):
+            return _pack_bytes(data)
+        root = Path(source).resolve()
+        return pack(scan(root, limit), lambda path: open(root / path, "rb"))
+    if isinstance(source, bytes | bytearray | memoryview):
+        check_size(memoryview(source).nbytes, limit)
+        return _pack_bytes(bytes(source))
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         raise TypeError(
             f"source must be bytes, a Path or a binary file, not {type(source).__name__}. "
-            "Use Path(name) for a file, and text.encode() for text."
+            "Use Path(name) for a file or a folder, and text.encode() for text."
         )
-    data = bytearray()
-    while chunk := source.read(2**20):
-        data += chunk
-        _check_size(len(data), limit)
-    if chunk is None:
-        raise Refused(
-            "The source is a non-blocking file that is not at its end. Read it first, and pass the bytes."
-        )
-    return data
+    return _pack_bytes(_read_to_end(source, limit))
 
 
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise Refused(
-            f"The file has at least {size:,} bytes, over the limit of {limit:,} (transfer_bytes). "
-            "Split or compress it, or raise the limit."
-        )
+def _pack_bytes(data: bytes) -> Iterator[Buffer]:
+    return pack([Entry("", "file", len(data))], lambda _: io.BytesIO(data))
 
 
-def _parse_names(body: Buffer) -> list[str]:
-    names = [expect(name, str) for name in expect(parse_json(body), list)]
-    # Callers join these to their own folders.
-    if any(name in ("", ".", "..") or "/" in name or not is_printable(name) for name in names):
-        raise Malformed("not a file's name")
-    return names
+def _read_if_virtual(path: os.PathLike[str], limit: int) -> bytes:
+    """A file such as those in /proc has contents, although its size is zero."""
+    status = os.stat(path)
+    if status.st_size or not stat.S_ISREG(status.st_mode):
+        return b""
+    with open(path, "rb") as file:
+        return _read_to_end(file, limit)
+
+
+def _read_to_end(file: IO[bytes], limit: int) -> bytes:
+    data = io.BytesIO()
+    while piece := file.read(2**20):
+        data.write(piece)
+        check_size(data.tell(), limit)
+    if piece is None:
+        raise CannotPack("the source is a non-blocking file that is not at its end. Read it, and pass the bytes")
+    return data.getvalue()
+
+
+def _parse_listing(body: Buffer, is_recursive: bool) -> list[str]:
+    paths = [expect(path, str) for path in expect(parse_json(body), list)]
+    for path in paths:  # Callers join these to folders of their own.
+        names = path.split("/")
+        if not {"", ".", ".."}.isdisjoint(names) or (len(names) > 1 and not is_recursive) or not is_printable(path):
+            raise Malformed("that is not a file's name")
+    return paths

@@ -1,81 +1,82 @@
-"""Transfers, confined to the working folder whatever links the code has made in it."""
+"""Paths in the working folder, confined to it whatever links the code has made there."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-from ..._wire.parsing import Buffer, printable
+from ..._wire.parsing import printable
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # how a listing shows a byte that is not UTF-8
 
 
-def write(root: Path, path: str, data: Buffer) -> None:
-    target = root / path
-    draft = f".upload-{os.urandom(8).hex()}"
-    with _open_folder(root, _resolve(root, target.parent), create=True) as folder:
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "wb") as file:
-                file.write(data)
-            os.rename(draft, target.name, src_dir_fd=folder, dst_dir_fd=folder)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft, dir_fd=folder)
+def locate(root: Path, path: str) -> Path:
+    """The place that a caller means by a path. Links are resolved in all of it but its last part."""
+    place = Path("/") if path.startswith("/") else root
+    for name in Path(path.lstrip("/")).parts:
+        unescaped = _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), name)
+        place /= unescaped if os.path.lexists(place / unescaped) and not os.path.lexists(place / name) else name
+    if not place.is_relative_to(root):
+        raise ValueError(f"it is outside the working folder, {root}. Have the code copy it there")
+    return place if place == root else resolve(root, place.parent) / place.name
 
 
-def read(root: Path, path: str, limit: int) -> bytes:
-    target = _resolve(root, root / path)
-    with _open_folder(root, target.parent) as folder:
-        name = target.name or "."
-        if not stat.S_ISREG(os.stat(name, dir_fd=folder).st_mode):
-            raise ValueError("it is not a regular file")
-        # Non-blocking, in case it has just been swapped for a FIFO.
-        with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > limit:
-                raise ValueError(
-                    f"it is {size:,} bytes, over the limit of {limit:,} (transfer_bytes). Split or compress it"
-                )
-            return file.read(size)
+def resolve(root: Path, place: Path) -> Path:
+    real = Path(os.path.realpath(place))
+    if not real.is_relative_to(root):
+        raise ValueError("a symbolic link leads out of the working folder. Copy the file into it")
+    return real
 
 
-def names(root: Path, path: str) -> list[str]:
-    with _open_folder(root, _resolve(root, root / path)) as folder:
-        return sorted(map(printable, os.listdir(folder)))
+def open_file(root: Path, place: Path) -> IO[bytes]:
+    """Open a resolved place for reading."""
+    with _open_folder(root, place.parent) as folder:
+        # It is non-blocking in case the file has just been swapped for a FIFO.
+        return open(os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
+
+
+def names(root: Path, place: Path) -> Iterator[str]:
+    """All that is in one resolved folder."""
+    with _open_folder(root, place) as folder:
+        yield from map(printable, os.listdir(folder))
+
+
+def paths_below(root: Path, place: Path) -> Iterator[str]:
+    """All that is below a resolved folder, at any depth, but for folders. A link is listed and not followed."""
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with _open_folder(root, place / prefix) as folder, os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(f"{prefix}{entry.name}/")
+                else:
+                    yield printable(prefix + entry.name)
 
 
 def remove_tree(folder: Path) -> None:
     with suppress(FileNotFoundError):
-        folder.chmod(0o700)
+        folder.chmod(stat.S_IRWXU)
         for parent, names, _ in os.walk(folder):
             for path in (Path(parent, name) for name in names):
                 if not path.is_symlink():
-                    path.chmod(0o700)  # the code may have made it read-only
+                    path.chmod(stat.S_IRWXU)  # The code may have made it read-only.
         shutil.rmtree(folder)
 
 
-def _resolve(root: Path, path: Path) -> Path:
-    real = Path(os.path.realpath(path))
-    if not real.is_relative_to(root):
-        raise ValueError("a symbolic link leads out of the working folder. Copy the file into it")
-    return real.relative_to(root)
-
-
 @contextmanager
-def _open_folder(root: Path, path: Path, create: bool = False) -> Iterator[int]:
-    """Walk down a resolved path, so that a link made since is an error and is not followed."""
-    if create:
-        root.mkdir(exist_ok=True)
+def _open_folder(root: Path, place: Path) -> Iterator[int]:
+    """Walk down to a resolved place, so that a link made since then is an error and is not followed."""
     folder = os.open(root, _FOLDER)
     try:
-        for name in path.parts:
-            if create:
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=folder)
+        for name in place.relative_to(root).parts:
             parent, folder = folder, os.open(name, _FOLDER, dir_fd=folder)
             os.close(parent)
         yield folder

@@ -8,15 +8,14 @@ from typing import Any
 
 from ..._wire import exceptions
 from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
-from ..._wire.parsing import dump_json
 from ..._wire.text import DETAIL_CHARS, clip
 from ..install.environment import Environment
 from ..install.installer import InstallCutShort, Installer, InstallFailed
-from . import files
 from .jobs import Job
 from .kernel_process import KernelProcess
 from .launcher import Launcher
 from .transcript import OutputPipe
+from .transfers import Transfers
 
 
 class Operations:
@@ -25,6 +24,7 @@ class Operations:
     def __init__(self, state: Path, work: Path, memory_mb: int) -> None:
         self._environment = Environment(state)
         self._work = work.resolve()
+        self.transfers = Transfers(self._work)
         self._memory_mb = memory_mb
         self._limits: dict[str, Any] = {}
         self._kernel: KernelProcess | None = None
@@ -34,7 +34,8 @@ class Operations:
     def perform(self, job: Job) -> Reply:
         request = job.request
         if request.op in ("upload", "download", "list"):
-            return self._transfer(request)
+            return self.transfers.perform(request, self._limits)
+        self.transfers.abandon()
         try:
             if request.op == "start":
                 return self._start(job)
@@ -105,20 +106,3 @@ class Operations:
 
         assert self._kernel is not None
         return self._kernel.run(request, lambda: job.is_stopping, call_host)
-
-    def _transfer(self, request: Request) -> Reply:
-        path, limit = request.args["path"], self._limits["transfer_bytes"]
-        try:
-            if request.op == "download":
-                return Reply("ok", body=files.read(self._work, path, limit))
-            if request.op == "upload":
-                files.write(self._work, path, request.body)
-                return Reply("ok")
-            listing = dump_json(files.names(self._work, path))
-            if len(listing) > self._limits["value_bytes"]:
-                raise ValueError("its listing is over the limit (value_bytes)")
-            return Reply("ok", body=listing)
-        except FileNotFoundError:
-            return Reply("error", failure="missing_file")
-        except (OSError, ValueError) as error:
-            return Reply("error", name=type(error).__name__, result=getattr(error, "strerror", None) or str(error))

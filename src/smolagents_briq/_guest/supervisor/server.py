@@ -33,7 +33,8 @@ def main(mode: str, work: str, memory_mb: str = "0", max_processes: str = "0") -
     processes.limit(memory + _HEADROOM_MB if memory else 0, int(max_processes))
     folders = Folders(Path.cwd(), work)
     os.chdir(folders.state)
-    supervisor = Supervisor(Operations(folders.state, folders.work, memory).perform)
+    operations = Operations(folders.state, folders.work, memory)
+    supervisor = Supervisor(operations.perform)
     threading.Thread(target=supervisor.work, daemon=True).start()
     if mode == "listen":
         _serve_relays(supervisor, socket.socket(fileno=0))
@@ -41,6 +42,7 @@ def main(mode: str, work: str, memory_mb: str = "0", max_processes: str = "0") -
         _serve_stream(supervisor)
     finally:
         try:
+            operations.transfers.abandon()  # The working folder may outlive the sandbox.
             if os.getpid() != 1:  # when process 1 goes, the namespaces take everything with them
                 processes.kill_descendants(os.getpid())
                 folders.remove()
