@@ -97,5 +97,5 @@ def bench(session):
     """All of benchmarks/, or those named."""
     install(session, "test", "bench")
     session.run("python", "-m", "compileall", "-q", "src")
-    for name in session.posargs or ["latency", "footprint", "install", "throughput", "service_load"]:
+    for name in session.posargs or ["latency", "footprint", "install", "throughput", "folders", "service_load"]:
         session.run("python", f"benchmarks/{name}.py", env={"PYTHONPATH": "tests:docs/examples"})

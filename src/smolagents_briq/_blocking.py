@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast, overload
 
 from smolagents import AgentLogger
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
@@ -13,7 +13,7 @@ from ._core.lifecycle import Lifecycle
 from ._core.owner import Owned, owner_of
 from ._errors import ExecutorError, raise_with_cleanup
 from ._operations.action import OnOutput
-from ._operations.files import SandboxPath, Source
+from ._operations.files import HostPath, SandboxPath, Source
 from ._runs import cancelled_with_run
 
 T = TypeVar("T")
@@ -33,8 +33,9 @@ class AsyncExecutor(Protocol):
     async def send_tools(self, tools: Mapping[str, Any]) -> None: ...
     async def install_packages(self, specs: Iterable[str]) -> list[str]: ...
     async def upload(self, source: Source, path: SandboxPath) -> None: ...
-    async def download(self, path: SandboxPath) -> bytes: ...
-    async def list_files(self, path: SandboxPath) -> list[str]: ...
+    @property
+    def download(self) -> Callable[..., Awaitable[bytes | None]]: ...
+    async def list_files(self, path: SandboxPath, recursive: bool) -> list[str]: ...
 
 
 class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
@@ -114,16 +115,21 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         return self._call(self._executor.install_packages, specs)
 
     def upload(self, source: Source, path: SandboxPath) -> None:
-        """Write a file in the working folder. Raises `TypeError` for a `str` source, or `ValueError`."""
+        """Write a file or a folder in the working folder. Raises `TypeError` or `ValueError`."""
         self._call(self._executor.upload, source, path)
 
-    def download(self, path: SandboxPath) -> bytes:
-        """Read a file in the working folder. Raises `FileNotFoundError` or `ValueError`."""
-        return self._call(self._executor.download, path)
+    @overload
+    def download(self, path: SandboxPath, to: None = None) -> bytes: ...
+    @overload
+    def download(self, path: SandboxPath, to: HostPath) -> None: ...
 
-    def list_files(self, path: SandboxPath = ".") -> list[str]:
-        """The sorted names in one folder. Raises `FileNotFoundError` or `ValueError`."""
-        return self._call(self._executor.list_files, path)
+    def download(self, path: SandboxPath, to: HostPath | None = None) -> bytes | None:
+        """Return a file's bytes, or write a file or folder at `to`. Raises `FileNotFoundError` or `ValueError`."""
+        return self._call(self._executor.download, path, to)
+
+    def list_files(self, path: SandboxPath = ".", recursive: bool = False) -> list[str]:
+        """The sorted names in a folder, or the paths of all the files below it. Raises as `download` does."""
+        return self._call(self._executor.list_files, path, recursive)
 
     def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting for that. Any thread may call this."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, overload
 
 from smolagents import AgentLogger, LogLevel
 from smolagents.local_python_executor import CodeOutput
@@ -173,20 +173,37 @@ class AsyncBriqExecutor(Owned):
         return wanted
 
     async def upload(self, source: files.Source, path: files.SandboxPath) -> None:
-        """Write bytes, a `Path` or a binary file to `path` in the working folder, atomically.
+        """Write bytes, a binary file, or the file or folder at a `Path`, to `path` in the working folder.
+
+        All of it arrives, or nothing changes. A folder is merged into one that is there.
 
         Raises `TypeError` for a `str` source, `ValueError` for a bad path or over `transfer_bytes`, and
         `ExecutionTimeout` after `transfer_timeout`. These, and cancellation, leave the executor ready.
         """
         await self._owner.call("upload", files.upload, self._session, source, path, content="file")
 
-    async def download(self, path: files.SandboxPath) -> bytes:
-        """Read a regular file in the working folder. Raises `FileNotFoundError`, or as `upload` does."""
-        return await self._owner.call("download", files.download, self._session, path)
+    @overload
+    async def download(self, path: files.SandboxPath, to: None = None) -> bytes: ...
+    @overload
+    async def download(self, path: files.SandboxPath, to: files.HostPath) -> None: ...
 
-    async def list_files(self, path: files.SandboxPath = ".") -> list[str]:
-        """The sorted names in one folder. Raises as `download` does."""
-        return await self._owner.call("list_files", files.list_files, self._session, path)
+    async def download(self, path: files.SandboxPath, to: files.HostPath | None = None) -> bytes | None:
+        """Return the bytes of a file in the working folder. With `to`, write a file or a folder there instead.
+
+        `to` gets all of it or stays as it was. Raises `FileNotFoundError`, or as `upload` does.
+        """
+        if to is None:
+            return await self._owner.call("download", files.download, self._session, path)
+        await self._owner.call("download", files.download_to, self._session, path, to)
+        return None
+
+    async def list_files(self, path: files.SandboxPath = ".", recursive: bool = False) -> list[str]:
+        """The sorted names in a folder, or with `recursive` the paths from it to all the files below it.
+
+        Raises as `download` does.
+        """
+        _check_type("recursive", recursive, bool)
+        return await self._owner.call("list_files", files.list_files, self._session, path, recursive)
 
     async def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting. Its caller gets `ExecutionInterrupted`."""

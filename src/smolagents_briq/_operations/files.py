@@ -72,9 +72,7 @@ async def download_to(session: Session, path: SandboxPath, to: HostPath) -> None
         await _close(unpacker)
 
 
-async def list_files(session: Session, path: SandboxPath, recursive: bool = False) -> list[str]:
-    if not isinstance(recursive, bool):
-        raise TypeError(f"recursive must be a bool, not {type(recursive).__name__}")
+async def list_files(session: Session, path: SandboxPath, recursive: bool) -> list[str]:
     transfer = _Transfer(session, "list", path)
     with transfer.explaining_errors():
         body = await transfer.request(session.limits.value_bytes, recursive=recursive)
