@@ -87,7 +87,7 @@ def soak(session):
 @nox.session
 def fuzz(session):
     """Run each target in tests/fuzz. Arguments go to libFuzzer."""
-    session.install("-e", ".", "atheris", "numpy", "pandas")
+    session.install("-e", ".", "atheris", "numpy", "pandas", "polars", "pyarrow")
     for target in sorted(Path("tests/fuzz").glob("*.py")):
         session.run("python", target, "-max_total_time=300", *session.posargs)
 

@@ -15,6 +15,8 @@ from pathlib import Path
 import atheris
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import smolagents  # noqa: F401 (before the instrumenting, which is only for our code)
 from PIL import Image
 
@@ -28,12 +30,17 @@ with atheris.instrument_imports(include=["smolagents_briq._wire"]):
 ALLOWANCE = Allowance(trusted=False, chars=65_536, size=2**20, pixels=10**6)
 DAYS = pd.date_range("2020", periods=2, tz="Europe/Paris")
 COLUMNS = [DAYS, pd.period_range("2020", periods=2), pd.cut([1, 2], 2), pd.array([1, None]), ["a", None], [(1,), 2]]
+ROWS = [[[{"a": 1.5, "b": b"x"}], None], [Decimal(1)], [dt.datetime(2020, 1, 1, tzinfo=dt.UTC)], [dt.time(1)]]
 SEEDS = [
     [{(1, b"x"): {2.5}}, 1j, Decimal(1), Fraction(1, 2), Path("a"), DAYS[0], dt.time(1), dt.timedelta(1)],
     [np.array(["a"]), np.ma.masked_less([1, 2], 2), np.zeros(1, "i1,M8[s]")],
     Image.new("P", (2, 2), (1, 2, 3)),
     pd.DataFrame({"a": [1, 2]}, [DAYS, ["x", "y"]]),
     *(pd.Series(column, column) for column in COLUMNS),
+    *(pl.Series(rows) for rows in ROWS),
+    *(pd.Series(pd.arrays.ArrowExtensionArray(pa.array(rows))) for rows in ROWS),
+    pl.DataFrame({"c": ["a"], "a": [[1]]}, {"c": pl.Categorical, "a": pl.Array(pl.Int8, 1)}),
+    pd.Series([[("k", "v")]], dtype=pd.ArrowDtype(pa.map_(pa.string(), pa.dictionary(pa.int8(), pa.string())))),
 ]
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from PIL import Image
 from smolagents import AgentImage, AgentText
@@ -156,6 +158,27 @@ def test_a_second_run_resets_what_was_given(executor):
     assert agent.run("Change it.", additional_args={"rows": [1, 2]}) == [1, 2, 3]
     assert agent.run("Look again.") == [1, 2]
     assert agent.run("A new one.", additional_args={"rows": [9]}) == [9]
+
+
+def test_polars_and_arrow_tables_go_in_and_come_back(rich, executor):
+    frame = pl.DataFrame({"shop": ["a", "b", "a"], "tags": [["x"], [], None], "day": [dt.date(2020, 1, 2)] * 3})
+    arrow = frame.to_pandas(use_pyarrow_extension_array=True).astype({"shop": pd.ArrowDtype(pa.string())})
+    rich.send_variables({"frame": frame, "arrow": arrow})
+    kept, series, same = rich("final_answer([frame.filter(shop='a'), frame['day'], arrow])").output
+    assert (
+        kept.schema == frame.schema
+        and kept.equals(frame.filter(shop="a"))
+        and series.equals(frame["day"], check_names=True)
+    )
+    pd.testing.assert_frame_equal(same, arrow)
+    executor.send_variables({"frame": frame})
+    assert executor("final_answer(frame.schema)").output == {
+        "shop": "String",
+        "tags": "List(String)",
+        "day": "Date",
+    }
+    with pytest.raises(CodeError, match="rich_values=True"):
+        executor("final_answer(frame)")
 
 
 def test_rich_values_come_back(rich):

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ..parsing import Buffer, Malformed, dump_json_in_pieces, expect, parse_json
-from .format import Allowance, TooLarge
+from .format import MAX_COLUMNS, Allowance, TooLarge
 
 _OVERSHOOT = 100_000  # An answer that is over by fewer characters is encoded, so that its exact size can be told.
+_MAX_GROWTH = 8  # how many times the size limit the nulls in a value may take in memory
 
 
 class Writer(abc.ABC):
@@ -112,6 +113,8 @@ class Reader(abc.ABC):
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
         self._unread = memoryview(b"")
+        self._columns = 0
+        self._memory = 0
         self._pixels = 0
 
     @abc.abstractmethod
@@ -133,6 +136,26 @@ class Reader(abc.ABC):
 
     def take_items(self, size: object) -> list[Any]:
         return self.items(self.take_json(size))
+
+    def reserve_column(self) -> None:
+        self._columns += 1
+        if self._columns > MAX_COLUMNS and not self.allowance.trusted:
+            raise Malformed(f"the tables have more than {MAX_COLUMNS:,} columns")
+
+    def reserve_memory(self, size: int) -> None:
+        """Count memory that no bytes have paid for: a null travels as one byte, however wide its column is."""
+        self._memory += size
+        if self._memory > _MAX_GROWTH * self.allowance.size:
+            raise Malformed("the nulls and repeated values in the tables would take too much memory")
+
+    def check_printable(self, table: Any) -> Any:
+        """CodeAgent prints an answer, and a table can hold what it cannot print, such as a zoned year 200,000."""
+        if self.allowance.chars:
+            try:
+                repr(table)
+            except Exception as error:
+                raise Malformed(f"the table cannot be printed ({error!r:.200})") from None
+        return table
 
     def reserve_pixels(self, count: int) -> None:
         self._pixels += count

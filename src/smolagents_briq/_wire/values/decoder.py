@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..parsing import Buffer, Malformed, expect, is_printable, parse_json
-from . import arrays, images, tables, zones
+from . import arrays, images, pandas_tables, polars_tables, zones
 from .attachments import Reader
 from .format import MAX_DEPTH, PREFIX, Allowance, distinct
 from .records import Record, Row
@@ -120,6 +120,8 @@ _DECODERS: dict[str, Callable[[Decoder, dict[str, Any]], Any]] = {
 _RICH_DECODERS: dict[str, Callable[[Decoder, dict[str, Any]], Any]] = {
     "ndarray": arrays.decode,
     "PIL.Image": images.decode,
-    "DataFrame": tables.decode_frame,
-    "Series": tables.decode_series,
+    "DataFrame": pandas_tables.decode_frame,
+    "Series": pandas_tables.decode_series,
+    "polars.DataFrame": polars_tables.decode_frame,
+    "polars.Series": polars_tables.decode_series,
 }

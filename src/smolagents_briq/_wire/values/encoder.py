@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..parsing import MAX_DIGITS, dump_json_in_pieces, is_printable
-from . import arrays, images, tables, zones
+from . import arrays, images, pandas_tables, polars_tables, zones
 from .attachments import Writer
 from .format import MAX_DEPTH, PREFIX, Allowance, Unsendable, is_instance
 from .plain import SIZED, is_pandas_list, is_series_of_dtypes, plain
@@ -136,6 +136,8 @@ _RICH_ENCODERS: list[tuple[str, str, Callable[[Writer, Any], Any]]] = [
     ("PIL.Image", "Image", images.encode),
     ("matplotlib.figure", "Figure", images.encode_figure),
     ("matplotlib.axes", "Axes", lambda writer, axes: images.encode_figure(writer, axes.figure)),
-    ("pandas", "DataFrame", tables.encode_frame),
-    ("pandas", "Series", tables.encode_series),
+    ("pandas", "DataFrame", pandas_tables.encode_frame),
+    ("pandas", "Series", pandas_tables.encode_series),
+    ("polars", "DataFrame", polars_tables.encode_frame),
+    ("polars", "Series", polars_tables.encode_series),
 ]

@@ -16,6 +16,9 @@ from ..parsing import Malformed
 
 PREFIX = b"safe:"
 MAX_DEPTH = 100
+MAX_ROWS = 10**8  # A table without columns takes no bytes, so the size limit does not bound it.
+MAX_COLUMNS = 20_000  # Even an empty column takes kilobytes of memory.
+MAX_COLUMN_DEPTH = 16  # of lists and structs in one dtype
 _MAX_SAME_HASH = 256
 
 

@@ -77,6 +77,8 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if is_instance(value, "sympy", "Basic"):
         return _plain_sympy(value)
+    if is_instance(value, "polars", "LazyFrame"):
+        raise Unsendable("is a LazyFrame, which is a query and not yet a table. Use .collect().")
     if isinstance(value, numbers.Real):  # such as mpmath's
         return _float_or_decimal(value)
     raise Unsendable(

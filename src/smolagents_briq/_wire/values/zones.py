@@ -24,12 +24,16 @@ def encode(zone: dt.tzinfo) -> str | float:
 def decode(node: object) -> dt.tzinfo:
     if isinstance(node, float):
         return dt.timezone(dt.timedelta(seconds=node))
+    return zoneinfo.ZoneInfo(check_name(node))
+
+
+def check_name(node: object) -> str:
     name = expect(node, str)
     if not _known_names():
         raise ModuleNotFoundError("No module named 'tzdata'", name="tzdata")
     if name not in _known_names():  # a name is otherwise a path to open
         raise Malformed("unknown time zone")
-    return zoneinfo.ZoneInfo(name)
+    return name
 
 
 def fields_of(moment: dt.datetime) -> dict[str, str]:

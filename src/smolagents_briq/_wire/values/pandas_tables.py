@@ -5,12 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..parsing import Malformed, expect
-from . import arrays, zones
+from . import arrays, arrow_columns, zones
 from .attachments import Reader, Writer
-from .format import Unsendable, distinct
-
-_MAX_ROWS = 10**8  # a RangeIndex takes no bytes, so the size limit does not bound it
-_MAX_COLUMNS = 20_000  # even an empty column takes kilobytes of memory
+from .format import MAX_COLUMNS, MAX_ROWS, Unsendable, distinct
 
 
 def encode_frame(writer: Writer, frame: Any) -> dict[str, Any]:
@@ -30,8 +27,8 @@ def decode_frame(reader: Reader, node: dict[str, Any]) -> Any:
     import pandas as pd
 
     index, labels = _decode_index(reader, node["index"]), _decode_index(reader, node["labels"])
-    if len(labels) > _MAX_COLUMNS and not reader.allowance.trusted:
-        raise Malformed(f"a table has more than {_MAX_COLUMNS:,} columns")
+    if len(labels) > MAX_COLUMNS and not reader.allowance.trusted:
+        raise Malformed(f"a table has more than {MAX_COLUMNS:,} columns")
     nodes = expect(reader.take_json(node["columns"]), list)
     if len(nodes) != len(labels):
         raise Malformed("the labels do not fit their table")
@@ -39,7 +36,7 @@ def decode_frame(reader: Reader, node: dict[str, Any]) -> Any:
     columns = {number: _decode_values(reader, column, rows) for number, column in enumerate(nodes)}
     frame = pd.DataFrame(columns, index=rows, copy=False)
     frame.index, frame.columns = index, labels
-    return _check_printable(reader, frame)
+    return reader.check_printable(frame)
 
 
 def encode_series(writer: Writer, series: Any) -> dict[str, Any]:
@@ -55,14 +52,7 @@ def encode_series(writer: Writer, series: Any) -> dict[str, Any]:
 def decode_series(reader: Reader, node: dict[str, Any]) -> Any:
     series = _decode_values(reader, node["values"], _decode_index(reader, node["index"]))
     series.name = reader.value(node["name"])
-    return _check_printable(reader, series)
-
-
-def _check_printable(reader: Reader, table: Any) -> Any:
-    """CodeAgent prints an answer, and pandas can hold what it cannot print, such as a zoned year 200,000."""
-    if reader.allowance.chars:
-        repr(table)
-    return table
+    return reader.check_printable(series)
 
 
 def _decode_values(reader: Reader, node: dict[str, Any], index: Any) -> Any:
@@ -109,7 +99,7 @@ def _decode_index(reader: Reader, node: dict[str, Any]) -> Any:
     index: Any
     if "range" in node:
         index = pd.RangeIndex(*(expect(bound, int) for bound in node["range"]))
-        if len(index) > _MAX_ROWS:
+        if len(index) > MAX_ROWS:
             raise Malformed("impossible index")
     elif "levels" in node:
         levels = [_distinct_labels(reader, level) for level in node["levels"]]
@@ -152,8 +142,9 @@ def _encode_column(writer: Writer, column: Any) -> dict[str, Any]:
             return {"kind": "object", "data": writer.attach_items(column.tolist())}
         return {"kind": "numpy", "data": writer.node(column.to_numpy())}
     if isinstance(dtype, pd.StringDtype):
-        items = values.to_numpy(object, na_value=None).tolist()
-        return {"kind": "string" if dtype.na_value is pd.NA else "str", "data": writer.attach_items(items)}
+        return _encode_strings(writer, values)
+    if isinstance(dtype, pd.ArrowDtype):
+        return {"kind": "arrow", "data": arrow_columns.encode(writer, values.__arrow_array__())}
     if isinstance(dtype, pd.DatetimeTZDtype):
         data = writer.node(values.tz_convert(None).to_numpy())
         return {"kind": "zoned", "data": data, "zone": zones.encode(dtype.tz)}
@@ -168,7 +159,7 @@ def _encode_column(writer: Writer, column: Any) -> dict[str, Any]:
     if isinstance(dtype, pd.IntervalDtype):
         ends = [_encode_column(writer, end) for end in (values.left, values.right)]
         return {"kind": "interval", "ends": ends, "closed": values.closed}
-    raise Unsendable(f"has the dtype {dtype}. Use .astype() with a NumPy or nullable dtype.")
+    raise Unsendable(f"has the dtype {dtype}. Use .astype() with a NumPy, nullable or Arrow dtype.")
 
 
 def _decode_column(reader: Reader, node: dict[str, Any]) -> Any:
@@ -179,11 +170,12 @@ def _decode_column(reader: Reader, node: dict[str, Any]) -> Any:
     if kind == "interval":
         left, right = (_decode_column(reader, end) for end in node["ends"])
         return pd.arrays.IntervalArray.from_arrays(left, right, node["closed"])
-    if kind in ("object", "string", "str"):
-        items = reader.take_items(node["data"])
-        if kind == "object":
-            return arrays.object_array(items)
-        return pd.Series(items, dtype=kind).array if kind == "string" else _default_strings(items)
+    if kind == "object":
+        return arrays.object_array(reader.take_items(node["data"]))
+    if kind in ("string", "str"):
+        return _decode_strings(reader, node)
+    if kind == "arrow":
+        return pd.arrays.ArrowExtensionArray(arrow_columns.decode(reader, node["data"]))
     data = expect(reader.value(node["data"]), np.ndarray)
     if data.ndim != 1 or data.dtype.kind not in "biufcmMS":
         raise Malformed("impossible column")
@@ -202,9 +194,24 @@ def _decode_column(reader: Reader, node: dict[str, Any]) -> Any:
     raise Malformed("unknown kind of column")
 
 
-def _default_strings(items: list[Any]) -> Any:
-    """Text as this pandas holds it by default: `str` from version 3, objects before."""
+def _encode_strings(writer: Writer, values: Any) -> dict[str, Any]:
+    """The default storage depends on whether pyarrow is installed, so only one that was chosen travels."""
     import pandas as pd
 
-    dtype = pd.Series([""]).dtype
-    return arrays.object_array(items) if dtype.name == "object" else pd.array(items, dtype)
+    dtype = values.dtype
+    storage = None if dtype.storage == pd.StringDtype().storage else dtype.storage
+    if storage == "pyarrow":
+        writer.modules.add("pyarrow")
+    data = writer.attach_items(values.to_numpy(object, na_value=None).tolist())
+    return {"kind": "string" if dtype.na_value is pd.NA else "str", "storage": storage, "data": data}
+
+
+def _decode_strings(reader: Reader, node: dict[str, Any]) -> Any:
+    import pandas as pd
+
+    items = reader.take_items(node["data"])
+    if node["kind"] == "string":
+        return pd.array(items, pd.StringDtype(node["storage"]))
+    if pd.Series([""]).dtype == object:  # Before version 3, pandas holds text as objects by default.
+        return arrays.object_array(items)
+    return pd.array(items, pd.StringDtype(node["storage"], na_value=float("nan")))
