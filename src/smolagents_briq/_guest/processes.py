@@ -11,8 +11,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
-_HAS_PROC = os.path.exists("/proc/self/stat")
+HAS_PROC = os.path.exists("/proc/self/stat")
 _KILL_ROUNDS = 50
+_outsiders: set[tuple[str, int]] = set()  # The name and inode of each folder in /proc that Landlock hides.
 
 
 def become_supervisor() -> None:
@@ -31,8 +32,11 @@ def die_with_parent() -> None:
 
 
 def limit(memory_mb: int, processes: int = 0) -> None:
-    """Lower the hard limits for good. Zero leaves one as it is."""
-    for kind, value in ((resource.RLIMIT_AS, memory_mb * 2**20), (resource.RLIMIT_NPROC, processes)):
+    """Lower the hard limits for good. Zero leaves one as it is.
+
+    RLIMIT_DATA counts private memory that can be written, and not the addresses that a runtime only reserves.
+    """
+    for kind, value in ((resource.RLIMIT_DATA, memory_mb * 2**20), (resource.RLIMIT_NPROC, processes)):
         if value:
             with suppress(ValueError):  # it is lower already, or this is macOS
                 resource.setrlimit(kind, (value, value))
@@ -40,7 +44,7 @@ def limit(memory_mb: int, processes: int = 0) -> None:
 
 
 def running() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if _HAS_PROC else set(_parents())
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if HAS_PROC else set(_parents())
 
 
 def descendants(root: int, spared: Collection[int] = ()) -> list[int]:
@@ -87,16 +91,25 @@ def describe_exit(status: int) -> str:
 
 
 def _parents() -> dict[int, int]:
-    if not _HAS_PROC:
+    if not HAS_PROC:
         table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat=,comm="], capture_output=True).stdout
         rows = [line.split() for line in table.splitlines()]
         return {int(row[0]): int(row[1]) for row in rows if row[2][:1] != b"Z" and row[-1] != b"ps"}
     parents = {}
-    for pid in running():
-        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-            state, parent, *_ = file.read().rpartition(b")")[2].split()
-            if state != b"Z":
-                parents[pid] = int(parent)
+    folders = {(entry.name, entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
+    _outsiders.intersection_update(folders)
+    for name, inode in folders - _outsiders:
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except ProcessLookupError:
+            _outsiders.add((name, inode))  # Each refusal is slow, and the machine may run thousands of them.
+        except OSError:
+            continue
+        else:
+            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+            if state != b"Z" or threads > 1:  # A process whose first thread has ended looks like a zombie.
+                parents[int(name)] = parent
     return parents
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from ..._errors import SetupError
 from ..._limits import check_count
 from ..protocol import check_variables
+from .folders import Folder, check_folders
 from .proxy.allowlist import Allowlist
 from .settings import Settings
 
@@ -24,7 +25,8 @@ class LocalBackend:
     `network` is a list of the only hosts that the code may reach, or True for whatever this machine can.
     `install_network` lets our installer reach the package index, whatever the code may reach. `env` and
     `secret_env` are all of the environment that goes in.
-    `memory_mb` bounds each process's address space, and the working folder.
+    `workdir` is a host folder in which the code works, and `mounts` puts others there by name, read-only.
+    `memory_mb` bounds each process's memory, and `total_memory_mb` that of all the code's processes together.
     `isolation="auto"` is bubblewrap where that works, and Landlock elsewhere. With `"none"` the code can do
     whatever you can, network included.
 
@@ -41,11 +43,19 @@ class LocalBackend:
         secret_env: Mapping[str, str] | None = None,
         isolation: Literal["auto", "bubblewrap", "landlock", "none"] = "bubblewrap",
         memory_mb: int = 2048,
+        total_memory_mb: int | None = None,
+        workdir: Folder | None = None,
+        mounts: Mapping[str, Folder] | None = None,
     ) -> None:
         if isolation not in ("auto", "bubblewrap", "landlock", "none"):
             raise ValueError(f"isolation must be 'auto', 'bubblewrap', 'landlock' or 'none', not {isolation!r}")
         if not isinstance(install_network, bool):
             raise TypeError(f"install_network must be True or False, not {install_network!r}")
+        if total_memory_mb is not None:
+            total_memory_mb = check_count("total_memory_mb", total_memory_mb)
+            if sys.platform != "linux":
+                raise ValueError("total_memory_mb can be enforced only on Linux.")
+        workdir, mounts = check_folders(workdir, mounts)
         plain, self._secret_env = check_variables(env, secret_env)
         self._settings = Settings(
             python=sys.executable if python is None else os.fspath(python),
@@ -53,6 +63,9 @@ class LocalBackend:
             network=_check_network(network, isolation, [*plain, *self._secret_env]),
             install_network=install_network,
             memory_mb=check_count("memory_mb", memory_mb),
+            total_memory_mb=total_memory_mb,
+            workdir=workdir,
+            mounts=mounts,
             variables=plain | self._secret_env,
             secrets=list(self._secret_env.values()),
         )
@@ -62,7 +75,8 @@ class LocalBackend:
         return (
             f"LocalBackend(python={settings.python!r}, network={settings.network}, "
             f"install_network={settings.install_network}, isolation={settings.isolation!r}, "
-            f"memory_mb={settings.memory_mb})"
+            f"memory_mb={settings.memory_mb}, total_memory_mb={settings.total_memory_mb}, "
+            f"workdir={settings.workdir!r}, mounts={settings.mounts})"
         )
 
     def _new_sandbox(self) -> Sandbox:

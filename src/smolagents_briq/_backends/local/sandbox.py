@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import socket
 import threading
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from ..._concurrency.threads import in_thread
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
+from ..._guest.supervisor import mount_links
+from ..._guest.supervisor.options import Options
 from ..._limits import Limits
 from ..protocol import KERNEL_REQUIREMENTS, Needs, ReplyLost
 from ..stream import StreamTransport
+from .folders import confirm_unchanged
 from .interpreter import find_interpreter
 from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
@@ -56,16 +61,8 @@ class LocalSandbox:
         self._packages: PackageView | None = None
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
-        interpreter = find_interpreter(self._settings.python)
         self._isolation = choose_isolation(self._settings.isolation)
-        max_processes = self._isolation.max_processes
-        plan = Plan(
-            interpreter=interpreter,
-            arguments=["supervisor.server", "stream", "work", str(self._settings.memory_mb), str(max_processes)],
-            memory_mb=self._settings.memory_mb,
-            variables=self._settings.variables,
-            network=self._settings.network is True,
-        )
+        plan = self._plan_supervisor()
         self.may_exist = True
         if self._settings.install_network:
             plan = self._add_packages(plan)
@@ -85,6 +82,8 @@ class LocalSandbox:
             self._transport.close()
         if self._process:
             self._process.end(timeout)
+            if self._settings.workdir and self._settings.mounts:  # The supervisor may have been killed.
+                mount_links.remove_unused(Path(self._settings.workdir))
         if self._gateway:
             self._gateway.close()
         if self._packages:
@@ -107,6 +106,35 @@ class LocalSandbox:
             return await self._transport.exchange(message, timer, max_bytes)
         except OSError:
             raise await in_thread(self._explain_silence, boot) from None
+
+    def _plan_supervisor(self) -> Plan:
+        settings = self._settings
+        writable = [settings.workdir] if settings.workdir else []
+        for folder in (*writable, *settings.mounts.values()):
+            confirm_unchanged(folder)
+        # A real mount needs a folder to cover, and that would be left behind in a workdir. A link can be removed.
+        if self._isolation.can_mount and not settings.workdir:
+            places, readable = {name: f"work/{name}" for name in settings.mounts}, []
+            mounts = {places[name]: folder for name, folder in settings.mounts.items()}
+        else:
+            places, readable, mounts = settings.mounts, list(settings.mounts.values()), {}
+        options = Options(
+            memory_mb=settings.memory_mb,
+            total_memory_mb=settings.total_memory_mb or 0,
+            max_processes=self._isolation.max_processes,
+            is_workdir=settings.workdir is not None,
+            mounts=places,
+        )
+        return Plan(
+            interpreter=find_interpreter(settings.python),
+            arguments=["supervisor.server", "stream", settings.workdir or "work", json.dumps(asdict(options))],
+            memory_mb=settings.memory_mb,
+            variables=settings.variables,
+            readable=readable,
+            writable=writable,
+            mounts=mounts,
+            network=settings.network is True,
+        )
 
     def _add_packages(self, plan: Plan) -> Plan:
         view = self._packages = PackageView(self._isolation, plan)

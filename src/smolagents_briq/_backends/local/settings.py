@@ -16,5 +16,8 @@ class Settings:
     network: bool | Allowlist
     install_network: bool
     memory_mb: int
+    total_memory_mb: int | None
+    workdir: str | None
+    mounts: dict[str, str]
     variables: dict[str, str] = field(repr=False)
     secrets: list[str] = field(repr=False)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import processes
 from ..install.environment import Environment
+from .memory import MemoryWatch
 
 _ENTRY = str(Path(__file__).parent.with_name("__main__.py"))
 
@@ -18,12 +19,12 @@ _ENTRY = str(Path(__file__).parent.with_name("__main__.py"))
 class Launcher:
     """Keeps one kernel process at a time. Each leaves a spare behind, which is the next one if it still can be."""
 
-    def __init__(self, environment: Environment, work: Path, output: int, memory_mb: int) -> None:
+    def __init__(self, environment: Environment, work: Path, output: int, memory: MemoryWatch) -> None:
         self.pid = 0
         self._environment = environment
         self._work = work
         self._output = output
-        self._memory_mb = memory_mb
+        self._memory = memory
         self._status: int | None = None
         self._spare = 0
         self._control: socket.socket | None = None
@@ -47,7 +48,7 @@ class Launcher:
                     self._status = os.waitstatus_to_exitcode(child[1])
                 elif child[0] == self._find_spare():
                     self._spare = 0
-        return None if self._status is None else processes.describe_exit(self._status)
+        return None if self._status is None else self._memory.describe_exit(self.pid, self._status)
 
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""
@@ -84,7 +85,7 @@ class Launcher:
         self._control, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._control, [b"k"], [calls.fileno()])
-            arguments = ["kernel.app", str(self._work), str(theirs.fileno()), str(self._memory_mb)]
+            arguments = ["kernel.app", str(self._work), str(theirs.fileno()), str(self._memory.memory_mb)]
             self._process = subprocess.Popen(  # kept, since a dropped Popen reaps its process by itself
                 [self._environment.python, _ENTRY, *arguments],
                 stdin=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from ..install.installer import InstallCutShort, Installer, InstallFailed
 from .jobs import Job
 from .kernel_process import KernelProcess
 from .launcher import Launcher
+from .memory import MemoryWatch
 from .transcript import OutputPipe
 from .transfers import Transfers
 
@@ -21,11 +22,11 @@ from .transfers import Transfers
 class Operations:
     """Performs jobs: transfers and installs by itself, and the rest in the kernel that it keeps."""
 
-    def __init__(self, state: Path, work: Path, memory_mb: int) -> None:
+    def __init__(self, state: Path, work: Path, memory: MemoryWatch) -> None:
         self._environment = Environment(state)
         self._work = work.resolve()
         self.transfers = Transfers(self._work)
-        self._memory_mb = memory_mb
+        self._memory = memory
         self._limits: dict[str, Any] = {}
         self._kernel: KernelProcess | None = None
         self._output: OutputPipe
@@ -58,7 +59,7 @@ class Operations:
         if not self._limits:
             self._limits = job.request.args["limits"]
             self._output = OutputPipe(self._limits["output_chars"])
-            self._launcher = Launcher(self._environment, self._work, self._output.writer, self._memory_mb)
+            self._launcher = Launcher(self._environment, self._work, self._output.writer, self._memory)
         # Usually nothing is missing, so the kernel starts while that is checked.
         self._replace_kernel()
         if self._install(job, job.request.args["needs"]):
@@ -68,7 +69,7 @@ class Operations:
         self._kernel.connect()
         reply = self._run(job, replace(job.request, timeout=self._limits["boot_timeout"]))
         output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
-        return reply if reply.status == "ok" else replace(reply, logs=output)
+        return reply if reply.status == "ok" else replace(reply, logs=self._memory.explain_failed_start() + output)
 
     def _replace_kernel(self) -> None:
         if self._kernel:

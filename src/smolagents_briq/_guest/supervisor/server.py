@@ -7,10 +7,12 @@ each of briq's relays brings one command and takes one report.
 
 from __future__ import annotations
 
+import json
 import os
 import queue
 import signal
 import socket
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -21,17 +23,24 @@ from ..._wire.messages import pack, unpack_command
 from .. import processes, sockets
 from .folders import Folders
 from .jobs import Supervisor
+from .memory import MemoryWatch
 from .operations import Operations
+from .options import Options
 
 _HEADROOM_MB = 512  # beyond the code's own limit, for transfers and the installer
 
 
-def main(mode: str, work: str, memory_mb: str = "0", max_processes: str = "0") -> None:
+def main(mode: str, work: str, options_json: str = "{}") -> None:
+    options = Options(**json.loads(options_json))
     processes.become_supervisor()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals that it handles
-    memory = int(memory_mb)
-    processes.limit(memory + _HEADROOM_MB if memory else 0, int(max_processes))
-    folders = Folders(Path.cwd(), work)
+    processes.limit(options.memory_mb + _HEADROOM_MB if options.memory_mb else 0, options.max_processes)
+    memory = MemoryWatch(options.memory_mb, options.total_memory_mb)
+    memory.start()
+    try:
+        folders = Folders(Path.cwd(), work, options)
+    except OSError as error:
+        sys.exit(str(error))
     os.chdir(folders.state)
     operations = Operations(folders.state, folders.work, memory)
     supervisor = Supervisor(operations.perform)
@@ -43,6 +52,7 @@ def main(mode: str, work: str, memory_mb: str = "0", max_processes: str = "0") -
     finally:
         try:
             operations.transfers.abandon()  # The working folder may outlive the sandbox.
+            folders.unlink_mounts()
             if os.getpid() != 1:  # when process 1 goes, the namespaces take everything with them
                 processes.kill_descendants(os.getpid())
                 folders.remove()

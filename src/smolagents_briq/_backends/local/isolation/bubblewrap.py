@@ -29,6 +29,7 @@ class Bubblewrap:
     """Runs the guest under the system's `bwrap`."""
 
     name = "bubblewrap"
+    can_mount = True
     max_processes = 256  # Threads count too.
 
     def __init__(self) -> None:
@@ -71,6 +72,8 @@ def _mounts(plan: Plan) -> Iterator[str]:
     binds = dict.fromkeys(system.readable_paths(plan), "--ro-bind-try") | dict.fromkeys(plan.writable, "--bind")
     for path in sorted(binds):  # A folder comes before what is in it, which it would otherwise cover.
         yield from (binds[path], path, path)
+    for path, folder in plan.mounts.items():
+        yield from ("--ro-bind", folder, str(_ROOT / path))
     for link, target in _links(plan.interpreter.executable):
         if not any(Path(link).is_relative_to(path) for path in binds):
             yield from ("--symlink", target, link)

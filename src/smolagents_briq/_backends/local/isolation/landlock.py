@@ -25,6 +25,7 @@ class Landlock:
     """Runs the guest below a warden, which confines it. The `warden` package says how."""
 
     name = "landlock"
+    can_mount = False
 
     def __init__(self) -> None:
         if sys.platform != "linux":

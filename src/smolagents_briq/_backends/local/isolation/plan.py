@@ -23,6 +23,7 @@ class Plan:
     """A module of the guest to run, and what it may reach besides the system's programs and its interpreter.
 
     It starts in a private, empty folder. `readable` and `writable` are host paths, which keep their names.
+    `mounts` puts host folders, read-only, at paths below the private folder, if the isolation `can_mount`.
     With `proxy`, 127.0.0.1:PROXY_PORT leads to a listening socket, whose descriptor is sent over `proxy`.
     """
 
@@ -32,6 +33,7 @@ class Plan:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     readable: Sequence[str] = ()
     writable: Sequence[str] = ()
+    mounts: Mapping[str, str] = field(default_factory=dict)
     network: bool = False
     proxy: socket.socket | None = None
 
@@ -44,8 +46,8 @@ class Plan:
             "EMAIL": "sandbox@localhost",  # Git makes no commit without one.
             "LANG": "C.UTF-8",
             BASE_SITES: os.pathsep.join([*loose_packages, *self.interpreter.sites]),
-            # Each arena and each BLAS thread reserves address space, which memory_mb counts.
-            "MALLOC_ARENA_MAX": "1",
+            # Arrow's own allocator and each BLAS thread take far more than they use, and memory_mb counts that.
+            "ARROW_DEFAULT_MEMORY_POOL": "system",
             "OPENBLAS_NUM_THREADS": str(min(os.cpu_count() or 1, 4)),
         }
         if not (self.network or self.proxy):
@@ -69,6 +71,7 @@ class Isolation(Protocol):
     """One kind of isolation. Creating it blocks, and raises `SetupError` if this machine cannot provide it."""
 
     name: str
+    can_mount: bool
     max_processes: int  # The guest's RLIMIT_NPROC, or zero to leave it as it is.
 
     def command(self, plan: Plan, files: ExitStack) -> Command:

@@ -15,6 +15,7 @@ class Unisolated:
     """Enforces nothing in a plan. The code can do whatever the user can."""
 
     name = "none"
+    can_mount = False
     max_processes = 0
 
     def command(self, plan: Plan, files: ExitStack) -> Command:

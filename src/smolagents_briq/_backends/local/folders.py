@@ -1,0 +1,72 @@
+"""Checking the host folders that the user hands to a sandbox."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ..._errors import SetupError
+
+Folder = str | os.PathLike[str]
+_MAX_LINKS = 40
+
+
+def check_folders(workdir: Folder | None, mounts: Mapping[str, Folder] | None) -> tuple[str | None, dict[str, str]]:
+    """Both with real paths, so that no later change of a link or of the current folder redirects them."""
+    if mounts is not None and not isinstance(mounts, Mapping):
+        raise TypeError(f"mounts must map names to folders, as in {{'data': '/srv/data'}}, not be {mounts!r}")
+    real_workdir = None if workdir is None else _check_folder("workdir", workdir)
+    real_mounts = {}
+    for name, folder in (mounts or {}).items():
+        if not isinstance(name, str):
+            raise TypeError(f"A mount's name must be a str, not {name!r}")
+        if name in ("", ".", "..") or "/" in name or "\0" in name or len(os.fsencode(name)) > 255:
+            raise ValueError(f"A mount's name must be that of one file, with no '/', not {name!r}")
+        real_mounts[name] = _check_folder(f"mounts[{name!r}]", folder)
+        if real_workdir and _passes_through(folder, real_workdir):
+            raise ValueError(
+                f"mounts[{name!r}] is reached through the workdir, where the code can write to it or put a link "
+                "in its place. Keep it outside the workdir."
+            )
+    return real_workdir, real_mounts
+
+
+def confirm_unchanged(folder: str) -> None:
+    if os.path.realpath(folder) != folder or not os.path.isdir(folder):
+        raise SetupError(f"{folder} has been removed, or replaced by a link, since the LocalBackend was made.")
+
+
+def _check_folder(argument: str, folder: object) -> str:
+    if not isinstance(folder, str | os.PathLike) or not isinstance(path := os.fspath(folder), str):
+        raise TypeError(f"{argument} must be a str or a Path, not {folder!r}")
+    if not os.path.isdir(path):
+        raise ValueError(f"{argument} must be a folder that exists, and {path!r} is not one")
+    real = os.path.realpath(path)
+    if real == "/" or Path(real).is_relative_to("/proc"):
+        raise ValueError(
+            f"{argument} would give the code the whole machine. Name a folder with just what it needs."
+        )
+    return real
+
+
+def _passes_through(path: Folder, workdir: str) -> bool:
+    """Whether the path is the workdir, or any step on the way to it is a name that the code controls."""
+    return os.path.realpath(path) == workdir or any(step.parent.is_relative_to(workdir) for step in _steps(path))
+
+
+def _steps(path: Folder) -> Iterator[Path]:
+    """Each name that is looked up to resolve the path, in its real folder."""
+    current, names, links = Path("/"), list(Path(path).absolute().parts), 0
+    while names and links < _MAX_LINKS:
+        name = names.pop(0)
+        if name == "..":
+            current = current.parent
+            continue
+        step = current / name
+        yield step
+        if step.is_symlink():
+            names[:0] = step.readlink().parts
+            links += 1
+        else:
+            current = step

@@ -1,0 +1,98 @@
+"""The watch on the memory that the code has in use, for what a limit on each process's allocations cannot bound."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+
+from .. import processes
+
+_MIB = 2**20
+_FASTEST_GROWTH = 4096 * _MIB  # Bytes a second. We look again before memory filled at this rate could pass a limit.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
+_CONFIRMATION_DELAY = 0.02
+_KERNEL_MB = 128  # A kernel starts in less than this.
+_IN_USE = (b"RssAnon", b"RssShmem", b"VmSwap")
+_SHARE_IN_USE = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")  # A page that n processes map counts 1/n in each.
+
+
+class MemoryWatch:
+    """Kills the code's processes if one uses more than `memory_mb`, or all together more than `total_memory_mb`.
+
+    It counts private and shared memory, and not files that are only mapped. Zero means no limit.
+    """
+
+    def __init__(self, memory_mb: int, total_memory_mb: int) -> None:
+        self.memory_mb = memory_mb
+        self._total_memory_mb = total_memory_mb
+        self._kills: dict[int, str] = {}
+
+    def start(self) -> None:
+        if self.memory_mb and processes.HAS_PROC:
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def describe_exit(self, pid: int, status: int) -> str:
+        """How a process ended, naming the limit that may have caused it."""
+        if pid in self._kills:
+            return self._kills[pid]
+        if self.memory_mb and status == -signal.SIGABRT:  # Native code aborts when an allocation is refused.
+            return f"{processes.describe_exit(status)}, perhaps at the limit of {self.memory_mb:,} MiB (memory_mb)"
+        return processes.describe_exit(status)
+
+    def explain_failed_start(self) -> str:
+        if 0 < self.memory_mb < _KERNEL_MB:
+            return f"memory_mb={self.memory_mb} may be too little for the kernel. Give it {_KERNEL_MB} or more.\n"
+        return ""
+
+    def _watch(self) -> None:
+        while True:
+            usage = {pid: _read_bytes(pid, "status", _IN_USE) for pid in processes.descendants(os.getpid())}
+            room = self._check("one process", max(usage.values(), default=0), self.memory_mb, "memory_mb")
+            if self._total_memory_mb:
+                total = _total(usage, self._total_memory_mb * _MIB)
+                room = min(
+                    room, self._check("the code's processes", total, self._total_memory_mb, "total_memory_mb")
+                )
+            time.sleep(min(max(room / _FASTEST_GROWTH, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
+
+    def _check(self, user: str, used: int, limit_mb: int, option: str) -> int:
+        """Return the bytes that are left below the limit."""
+        if used > limit_mb * _MIB:
+            reason = (
+                f"was stopped because {user} used {used // _MIB:,} MiB, over the limit of {limit_mb:,} ({option})"
+            )
+            self._kills.update(dict.fromkeys(processes.descendants(os.getpid()), reason))
+            processes.kill_descendants(os.getpid())
+        return limit_mb * _MIB - used
+
+
+def _total(usage: dict[int, int], limit: int) -> int:
+    """The sum of `usage` counts a shared page more than once. The exact sum is slower, so it is read only if needed."""
+    if sum(usage.values()) <= limit:
+        return sum(usage.values())
+    shares = {pid: _read_bytes(pid, "smaps_rollup", _SHARE_IN_USE, usage[pid]) for pid in usage}
+    if sum(shares.values()) <= limit:
+        return sum(shares.values())
+    time.sleep(_CONFIRMATION_DELAY)  # Between vfork and exec, a child seems to have a copy of its parent's memory.
+    return sum(min(share, _read_bytes(pid, "smaps_rollup", _SHARE_IN_USE, share)) for pid, share in shares.items())
+
+
+def _read_bytes(pid: int, file: str, fields: tuple[bytes, ...], if_hidden: int = 0) -> int:
+    """The sum of those fields in one of the process's files in /proc, or zero if it has ended."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return 0
+    for thread in threads:  # The first one has the answer, unless it has ended.
+        try:
+            with open(f"/proc/{pid}/task/{thread}/{file}", "rb") as lines:
+                rows = [line.partition(b":") for line in lines]
+        except PermissionError:
+            return if_hidden
+        except OSError:
+            continue
+        if sizes := [int(value.split()[0]) * 1024 for name, _, value in rows if name in fields]:
+            return sum(sizes)
+    return 0

@@ -1,0 +1,19 @@
+"""What the local backend asks of a supervisor. The other backends ask for none of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    """Limits, of which zero means none, and the user's folders. It travels as JSON.
+
+    `mounts` gives, by name, where that folder is. It gets a link in the working folder, unless it is there already.
+    """
+
+    memory_mb: int = 0
+    total_memory_mb: int = 0
+    max_processes: int = 0
+    is_workdir: bool = False
+    mounts: dict[str, str] = field(default_factory=dict)
