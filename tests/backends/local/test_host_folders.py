@@ -90,7 +90,9 @@ def test_a_workdir_is_worked_in_and_kept(isolation, repo, data, monkeypatch):
         executor.upload(b"sent", "uploaded")
         with pytest.raises(KernelDied):
             executor("os._exit(1)")
-        assert executor("print(open('data/more/table.csv').read(), open('uploaded').read())").logs.endswith("a,b sent\n")
+        assert executor("print(open('data/more/table.csv').read(), open('uploaded').read())").logs.endswith(
+            "a,b sent\n"
+        )
     assert names(repo) == ["new", "state", "state/kept", "uploaded", "users-link"]
     assert (repo / "new").read_text() == "mine" and os.access(repo / "new", os.X_OK)
 
@@ -194,4 +196,6 @@ def test_a_process_that_keeps_changing_its_number_does_not_outlive_the_executor(
         executor.send_variables({"runner": textwrap.dedent(runner)})
         executor("import subprocess; subprocess.Popen(['python', '-S', '-c', runner], stdout=-1).stdout.readline()")
     with (repo / "state/kept").open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises if any process of that line still has the lock.
+        fcntl.flock(
+            file, fcntl.LOCK_EX | fcntl.LOCK_NB
+        )  # This raises if any process of that line still has the lock.

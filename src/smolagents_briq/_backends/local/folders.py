@@ -44,9 +44,7 @@ def _check_folder(argument: str, folder: object) -> str:
         raise ValueError(f"{argument} must be a folder that exists, and {path!r} is not one")
     real = os.path.realpath(path)
     if real == "/" or Path(real).is_relative_to("/proc"):
-        raise ValueError(
-            f"{argument} would give the code the whole machine. Name a folder with just what it needs."
-        )
+        raise ValueError(f"{argument} would give the code the whole machine. Name a narrower folder.")
     return real
 
 

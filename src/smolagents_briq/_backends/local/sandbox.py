@@ -138,6 +138,11 @@ class LocalSandbox:
 
     def _add_packages(self, plan: Plan) -> Plan:
         view = self._packages = PackageView(self._isolation, plan)
+        if any(view.folder.is_relative_to(folder) for folder in plan.writable):
+            raise SetupError(
+                "The workdir holds the cache of installed packages, which the code must not change. Choose a "
+                "narrower workdir, or set XDG_CACHE_HOME to a folder outside it."
+            )
         return replace(
             plan, readable=[*plan.readable, str(view.folder)], variables={**plan.variables, **view.variables}
         )

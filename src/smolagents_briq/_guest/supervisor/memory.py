@@ -60,16 +60,14 @@ class MemoryWatch:
     def _check(self, user: str, used: int, limit_mb: int, option: str) -> int:
         """Return the bytes that are left below the limit."""
         if used > limit_mb * _MIB:
-            reason = (
-                f"was stopped because {user} used {used // _MIB:,} MiB, over the limit of {limit_mb:,} ({option})"
-            )
+            reason = f"was stopped: {user} used {used // _MIB:,} MiB, over the limit of {limit_mb:,} ({option})"
             self._kills.update(dict.fromkeys(processes.descendants(os.getpid()), reason))
             processes.kill_descendants(os.getpid())
         return limit_mb * _MIB - used
 
 
 def _total(usage: dict[int, int], limit: int) -> int:
-    """The sum of `usage` counts a shared page more than once. The exact sum is slower, so it is read only if needed."""
+    """The sum of `usage` counts a shared page more than once. The exact sum is slow to read, so it comes last."""
     if sum(usage.values()) <= limit:
         return sum(usage.values())
     shares = {pid: _read_bytes(pid, "smaps_rollup", _SHARE_IN_USE, usage[pid]) for pid in usage}
