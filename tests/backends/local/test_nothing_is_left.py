@@ -30,6 +30,7 @@ def test_the_end_of_the_host_or_the_executor_leaves_nothing(isolation, ending, t
         from smolagents_briq import BriqExecutor, LocalBackend
         with BriqExecutor(backend=LocalBackend(isolation=sys.argv[1])) as executor:
             executor("import os; os.system('setsid sleep 300 & mkdir -p a/b && chmod 0 a')")
+            executor("for _ in range(1100): os.mkdir('deeper'); os.chdir('deeper')")
             print("started", flush=True)
             sys.stdin.read()
     """

@@ -62,12 +62,19 @@ def paths_below(root: Path, place: Path) -> Iterator[str]:
 
 
 def remove_tree(folder: Path) -> None:
+    """Remove what the code has left, which may be read-only, nested without end, or a link to the user's files."""
     with suppress(FileNotFoundError):
+        if folder.is_symlink() or not folder.is_dir():
+            return folder.unlink()
         folder.chmod(stat.S_IRWXU)
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(stat.S_IRWXU)  # The code may have made it read-only.
+        pending = [folder]
+        while pending:
+            for entry in list(os.scandir(pending.pop())):
+                if entry.is_dir(follow_symlinks=False):
+                    os.chmod(entry, stat.S_IRWXU)
+                    pending.append(Path(entry).rename(folder / os.urandom(8).hex()))  # No path grows too long.
+                else:
+                    os.unlink(entry)
         shutil.rmtree(folder)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..._wire import exceptions
@@ -11,6 +10,7 @@ from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
 from ..._wire.text import DETAIL_CHARS, clip
 from ..install.environment import Environment
 from ..install.installer import InstallCutShort, Installer, InstallFailed
+from .folders import Folders
 from .jobs import Job
 from .kernel_process import KernelProcess
 from .launcher import Launcher
@@ -22,10 +22,10 @@ from .transfers import Transfers
 class Operations:
     """Performs jobs: transfers and installs by itself, and the rest in the kernel that it keeps."""
 
-    def __init__(self, state: Path, work: Path, memory: MemoryWatch) -> None:
-        self._environment = Environment(state)
-        self._work = work.resolve()
-        self.transfers = Transfers(self._work)
+    def __init__(self, folders: Folders, memory: MemoryWatch) -> None:
+        self._environment = Environment(folders.state)
+        self._work = folders.work.resolve()
+        self.transfers = Transfers(self._work, folders.mounts)
         self._memory = memory
         self._limits: dict[str, Any] = {}
         self._kernel: KernelProcess | None = None

@@ -42,7 +42,7 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
     except OSError as error:
         sys.exit(str(error))
     os.chdir(folders.state)
-    operations = Operations(folders.state, folders.work, memory)
+    operations = Operations(folders, memory)
     supervisor = Supervisor(operations.perform)
     threading.Thread(target=supervisor.work, daemon=True).start()
     if mode == "listen":

@@ -19,8 +19,9 @@ _INTERRUPTED = "the sandbox was restarted in the middle of it. Try again"
 class Transfers:
     """Keeps the one transfer that is under way. Any job that does not continue it must `abandon` it first."""
 
-    def __init__(self, work: Path) -> None:
+    def __init__(self, work: Path, mounts: dict[str, Path]) -> None:
         self._work = work
+        self._mounts = mounts
         self._incoming: Unpacker | None = None
         self._outgoing: Iterator[Buffer] | None = None
 
@@ -29,13 +30,15 @@ class Transfers:
         if not args.get("continues"):
             self.abandon()
         try:
-            place = files.locate(self._work, args["path"])
+            root, place = self._locate(args["path"])
             if request.op == "upload":
+                if root != self._work:
+                    raise ValueError("it is in a mount, which is read-only. Choose another path")
                 self._receive(place, request, limits["transfer_bytes"])
                 return Reply("ok")
             if request.op == "download":
-                return Reply("ok", body=self._send(place, args, limits["transfer_bytes"]))
-            return Reply("ok", body=self._list(place, args["recursive"], limits["value_bytes"]))
+                return Reply("ok", body=self._send(root, place, args, limits["transfer_bytes"]))
+            return Reply("ok", body=self._list(root, place, args["recursive"], limits["value_bytes"]))
         except (OSError, ValueError) as error:
             self.abandon()
             return self._explain(request, error)
@@ -45,6 +48,16 @@ class Transfers:
         incoming, self._incoming, self._outgoing = self._incoming, None, None
         if incoming:
             incoming.close()
+
+    def _locate(self, path: str) -> tuple[Path, Path]:
+        """The working folder or the mount that the path is in, and its place there."""
+        whole = self._work / path
+        for name, mount in self._mounts.items():
+            if whole.is_relative_to(self._work / name):
+                return mount, files.locate(mount, str(whole.relative_to(self._work / name)))
+            if whole.is_relative_to(mount) and not whole.is_relative_to(self._work):
+                return mount, files.locate(mount, path)
+        return self._work, files.locate(self._work, path)
 
     def _receive(self, place: Path, request: Request, limit: int) -> None:
         if not request.args["continues"]:
@@ -56,28 +69,37 @@ class Transfers:
         if incoming.is_done:
             self.abandon()
 
-    def _send(self, place: Path, args: dict[str, Any], limit: int) -> Buffer:
+    def _send(self, root: Path, place: Path, args: dict[str, Any], limit: int) -> Buffer:
         if not args["continues"]:
-            source = files.resolve(self._work, place)
+            source = files.resolve(root, place)
             if source.is_dir() and not args["allows_folder"]:
                 raise ValueError("it is a folder. Say where to write it, with to=")
-            self._outgoing = pack(scan(source, limit), lambda path: files.open_file(self._work, source / path))
+            entries = scan(source, limit, left_out=self._mounts if source == self._work else ())
+            self._outgoing = pack(entries, lambda path: files.open_file(root, source / path))
         if self._outgoing is None:
             raise ValueError(_INTERRUPTED)
         return next(self._outgoing)
 
-    def _list(self, place: Path, is_recursive: bool, limit: int) -> bytes:
-        walk = files.paths_below if is_recursive else files.names
+    def _list(self, root: Path, place: Path, is_recursive: bool, limit: int) -> bytes:
+        walk = self._paths_below if is_recursive else files.names
         found, size = [], 2
-        for name in walk(self._work, files.resolve(self._work, place)):
+        for name in walk(root, files.resolve(root, place)):
             found.append(name)
             size += len(dump_json(name)) + 1
             if size > limit:
                 raise ValueError(f"its listing is over the limit of {limit:,} bytes (value_bytes). List a part")
         return dump_json(sorted(found))
 
+    def _paths_below(self, root: Path, place: Path) -> Iterator[str]:
+        """A mount is listed as a folder, even where a link stands for it."""
+        for path in files.paths_below(root, place):
+            if place == self._work and (mount := self._mounts.get(path)):
+                yield from (f"{path}/{below}" for below in files.paths_below(mount, mount))
+            else:
+                yield path
+
     def _explain(self, request: Request, error: Exception) -> Reply:
         is_missing = isinstance(error, FileNotFoundError) and request.op != "upload"
-        if is_missing and not files.locate(self._work, request.args["path"]).exists():
+        if is_missing and not self._locate(request.args["path"])[1].exists():
             return Reply("error", failure="missing_file")
         return Reply("error", name=type(error).__name__, result=clip(printable(str(error)), DETAIL_CHARS))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -18,10 +18,13 @@ class CannotPack(ValueError):
     """The file or folder cannot travel as it is. The text gives the reason and the remedy."""
 
 
-def scan(root: Path, max_bytes: int) -> list[Entry]:
-    """List a file or a folder, whose own path has no links in it. No contents are read. Raises `CannotPack`."""
+def scan(root: Path, max_bytes: int, left_out: Collection[str] = ()) -> list[Entry]:
+    """List a file or a folder, whose own path has no links in it. No contents are read. Raises `CannotPack`.
+
+    `left_out` holds names that are skipped at the top of the folder.
+    """
     entries, size = [], 0
-    for entry in _walk(root, ""):
+    for entry in _walk(root, "", left_out):
         entries.append(entry)
         size += entry.size
         check_size(size, max_bytes)
@@ -50,7 +53,7 @@ def pack(entries: list[Entry], open_file: Callable[[str], IO[bytes]]) -> Iterato
     return _in_chunks(_pieces(entries, open_file))
 
 
-def _walk(root: Path, path: str) -> Iterator[Entry]:
+def _walk(root: Path, path: str, left_out: Collection[str] = ()) -> Iterator[Entry]:
     place = os.path.join(root, path) if path else root
     status = os.lstat(place)
     if stat.S_ISREG(status.st_mode):
@@ -59,7 +62,7 @@ def _walk(root: Path, path: str) -> Iterator[Entry]:
         yield Entry(path, "link", target=_link_target(root, root / path))
     elif stat.S_ISDIR(status.st_mode):
         yield Entry(path, "folder")
-        for name in sorted(os.listdir(place)):
+        for name in sorted(set(os.listdir(place)).difference(left_out)):
             if path.count("/") + 1 >= MAX_DEPTH:
                 raise CannotPack(f"its folders are nested more than {MAX_DEPTH} deep. Flatten them")
             yield from _walk(root, f"{path}/{name}" if path else name)

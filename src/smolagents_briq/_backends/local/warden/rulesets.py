@@ -41,4 +41,5 @@ def restrict_warden(policy: Policy) -> None:
     with Ruleset(handled_fs=handled, handled_net=AccessNet.NONE, scoped=scopes, best_effort=False) as rules:
         for path in policy.writable:
             rules.allow_path(path, handled)
+        rules.allow_path(policy.folder, AccessFS.REFER)  # Removing a deep tree moves its folders.
         rules.restrict()
