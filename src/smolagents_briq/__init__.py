@@ -1,5 +1,6 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
+from ._agents.figures import attach_figures
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
 from ._agents.sandboxing import sandboxed
 from ._backends.briq.backend import BriqBackend
@@ -22,6 +23,7 @@ from ._errors import (
 )
 from ._executor import AsyncBriqExecutor
 from ._limits import Limits
+from ._operations.snapshots import Snapshot
 from ._pool import ExecutorPool, PoolStats
 from ._threaded import BriqExecutor
 
@@ -45,7 +47,9 @@ __all__ = [
     "PoolTimeout",
     "ProtocolError",
     "SetupError",
+    "Snapshot",
     "TransportError",
+    "attach_figures",
     "run_agent",
     "sandboxed",
     "stop_when_poisoned",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol, Self, TypeVar, cast, overload
 
+from PIL.Image import Image
 from smolagents import AgentLogger
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
@@ -14,7 +15,9 @@ from ._core.owner import Owned, owner_of
 from ._errors import ExecutorError, raise_with_cleanup
 from ._operations.action import OnOutput
 from ._operations.files import HostPath, SandboxPath, Source
+from ._operations.snapshots import Snapshot
 from ._runs import cancelled_with_run
+from ._wire.parsing import Buffer
 
 T = TypeVar("T")
 
@@ -25,6 +28,7 @@ class AsyncExecutor(Protocol):
     additional_imports: list[str]
     logger: AgentLogger | None
     installed_packages: list[str]
+    figures: list[Image]
     execution_timeout: float
     on_output: OnOutput | None
 
@@ -36,6 +40,8 @@ class AsyncExecutor(Protocol):
     @property
     def download(self) -> Callable[..., Awaitable[bytes | None]]: ...
     async def list_files(self, path: SandboxPath, recursive: bool) -> list[str]: ...
+    async def snapshot(self) -> Snapshot: ...
+    async def restore(self, data: Snapshot | Buffer) -> dict[str, str]: ...
 
 
 class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
@@ -66,6 +72,11 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
     def installed_packages(self) -> list[str]:
         """What `additional_imports` and `install_packages` asked for, beyond the standard library."""
         return self._executor.installed_packages
+
+    @property
+    def figures(self) -> list[Image]:
+        """With `rich_values`, what the last action showed through `plt.show()` or `display`."""
+        return self._executor.figures
 
     @property
     def execution_timeout(self) -> float:
@@ -130,6 +141,14 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
     def list_files(self, path: SandboxPath = ".", recursive: bool = False) -> list[str]:
         """The sorted names in a folder, or the paths of all the files below it. Raises as `download` does."""
         return self._call(self._executor.list_files, path, recursive)
+
+    def snapshot(self) -> Snapshot:
+        """Save the variables, the files and the list of packages. Raises `ValueError` over `snapshot_bytes`."""
+        return self._call(self._executor.snapshot)
+
+    def restore(self, data: Snapshot | Buffer) -> dict[str, str]:
+        """Put a snapshot in place, and say which variables did not come back. Raises `ValueError` for bad data."""
+        return self._call(self._executor.restore, data)
 
     def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting for that. Any thread may call this."""

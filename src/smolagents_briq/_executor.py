@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self, overload
 
+from PIL.Image import Image
 from smolagents import AgentLogger, LogLevel
 from smolagents.local_python_executor import CodeOutput
 
@@ -19,12 +20,14 @@ from ._core.lifecycle import Lifecycle
 from ._core.owner import Owned, SandboxOwner
 from ._errors import Refused
 from ._limits import Limits, check_seconds
-from ._operations import files, packages
+from ._operations import files, packages, snapshots
 from ._operations.action import Action, OnOutput
+from ._operations.snapshots import Snapshot
 from ._operations.variables import send_variables
 from ._telemetry import logger as log
 from ._tools.toolbox import Toolbox
 from ._wire.messages import Request
+from ._wire.parsing import Buffer
 
 _NOT_FOR_AGENTS = (
     "CodeAgent cannot await an AsyncBriqExecutor. Pass executor=executor.blocking and await "
@@ -80,6 +83,8 @@ class AsyncBriqExecutor(Owned):
         self.on_output = on_output
         self.installed_packages: list[str] = []
         """What `additional_imports` and `install_packages` asked for, beyond the standard library."""
+        self.figures: list[Image] = []
+        """With `rich_values`, what the last action showed through `plt.show()` or `display`."""
         self.additional_imports = packages.as_list(additional_imports)
         self.logger = logger
         self._wanted = packages.check_specs(self.additional_imports)
@@ -205,6 +210,21 @@ class AsyncBriqExecutor(Owned):
         _check_type("recursive", recursive, bool)
         return await self._owner.call("list_files", files.list_files, self._session, path, recursive)
 
+    async def snapshot(self) -> Snapshot:
+        """Save the code's variables, the working folder's files and the list of packages.
+
+        Raises `ValueError` over `snapshot_bytes`, and `ExecutionTimeout` after `transfer_timeout`.
+        """
+        return await self._owner.call("snapshot", self._snapshot)
+
+    async def restore(self, data: Snapshot | Buffer) -> dict[str, str]:
+        """Replace the variables and files with a snapshot's. Return, by name, why a variable did not come back.
+
+        This runs the code of the snapshot's author, in the sandbox. Raises `ValueError`, before anything changes,
+        if the data is damaged, too large or of a later version, and `ExecutionTimeout` after `transfer_timeout`.
+        """
+        return await self._owner.call("restore", self._restore, data)
+
     async def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting. Its caller gets `ExecutionInterrupted`."""
         self._owner.interrupt()
@@ -248,9 +268,19 @@ class AsyncBriqExecutor(Owned):
                 f"The code is {len(source):,} bytes, over the limit of {limit:,} (code_bytes). "
                 "Keep data in a variable or a file."
             )
-        return await Action(self._session, self._toolbox.on_host, self.execution_timeout, self.on_output).run(
-            source
-        )
+        action = Action(self._session, self._toolbox.on_host, self.execution_timeout, self.on_output)
+        try:
+            return await action.run(source)
+        finally:
+            self.figures = action.figures
+
+    async def _snapshot(self) -> Snapshot:
+        return await snapshots.take(self._session, self.installed_packages)
+
+    async def _restore(self, data: Snapshot | Buffer) -> dict[str, str]:
+        missing, installed = await snapshots.restore(self._session, data, self.installed_packages)
+        self.installed_packages = list(dict.fromkeys([*self.installed_packages, *installed]))
+        return missing
 
     async def _install(self, wanted: list[str]) -> None:
         if not wanted:

@@ -25,6 +25,7 @@ class Limits:
     value_bytes: int = 32 * _MIB
     image_pixels: int = 25_000_000
     transfer_bytes: int = 100 * _MIB
+    snapshot_bytes: int = 512 * _MIB
     host_tool_calls: int = 1000
 
     def __post_init__(self) -> None:

@@ -56,6 +56,7 @@ class ExecutorMachine(OnALoop):
         self.machines = set()
         self.late = []
         self.noted = []
+        self.snapshots = []  # each with the files that it holds; they outlive their executors
         self.never = set()  # actions that must not run
 
     @initialize(recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]))
@@ -118,7 +119,7 @@ class ExecutorMachine(OnALoop):
             if self.kernel == "known dead" or (self.kernel == "gone" and self.was_known_dead):
                 return SetupError
             return ProtocolError if fault in MALFORMED and self.kernel != "gone" else TransportError
-        finds_no_kernel = self.kernel == "cold" or (self.kernel == "dead" and kind != "file")
+        finds_no_kernel = self.kernel == "cold" or (self.kernel == "dead" and kind not in ("file", "restore"))
         if finds_no_kernel and (kind == "action" or not self.recover):
             result = KernelDied
         if not (self.kernel == "dead" and kind == "file"):
@@ -199,6 +200,40 @@ class ExecutorMachine(OnALoop):
     @rule(name=st.sampled_from("ab"), fault=faults)
     def download(self, name, fault):
         self.check("file", fault, self.files.get(name, FileNotFoundError), self.executor.download, name)
+
+    @rule(fault=faults)
+    def snapshot(self, fault):
+        async def take():
+            self.snapshots.append((await self.executor.snapshot(), dict(self.files)))
+
+        self.check("values", fault, None, take)
+
+    @precondition(lambda self: self.snapshots)
+    @rule(index=st.integers(0, 9), fault=faults)
+    def restore(self, index, fault):
+        snapshot, files = self.snapshots[index % len(self.snapshots)]
+        if self.check("restore", fault, {}, self.executor.restore, snapshot) == {}:
+            self.files = dict(files)
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive" and self.snapshots)
+    @rule(stall=st.sampled_from(["in a snapshot", "before the change", "after the change"]))
+    def cancel_a_snapshot_or_a_restore(self, stall):
+        snapshot, files = self.snapshots[0]
+        call = [self.executor.snapshot] if stall == "in a snapshot" else [self.executor.restore, snapshot]
+
+        async def run():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(*call)
+                await until(self.machine.spinning.is_set)
+                tasks.cancel_scope.cancel()
+
+        self.machine.stall = stall
+        self.predict("values", None, ExecutionInterrupted)
+        assert self.outcome(run) is None
+        wait_until(lambda: not self.machine.spinning.is_set())
+        self.machine.stall = None
+        if stall == "after the change":
+            self.files, self.kernel = dict(files), "known dead"
 
     @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
     @rule(close=st.booleans())

@@ -169,3 +169,18 @@ for outer in tqdm(range(2), mininterval=0):
 """
     logs = executor(code).logs
     assert "RESULT 0" in logs and "RESULT 1" in logs and len(logs) < 2000
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_any_start_method_finds_the_actions_definitions_and_runs_none_again(executor, method):
+    executor("class Box:\n    def __init__(self, n): self.n = n\ndef start(n):\n    global offset; offset = n")
+    code = f"""
+import multiprocessing
+print("once")
+def add(box): return Box(box.n + offset)
+with multiprocessing.get_context({method!r}).Pool(1, start, [10]) as pool:
+    boxes = pool.map(add, [Box(1), Box(2)])
+[box.n for box in boxes if type(box) is Box]
+"""
+    result = executor(code)
+    assert (result.output, result.logs) == ("[11, 12]", "once\n")

@@ -16,6 +16,8 @@ from smolagents_briq._wire.values.encoder import Encoder
 from smolagents_briq._wire.values.format import Allowance
 from support.fake_briq import ExecResult
 
+NOTHING_MISSING = dump_json({"missing": {}, "packages": []})
+
 
 class MemoryMachine:
     def __init__(self, env):
@@ -24,6 +26,7 @@ class MemoryMachine:
         self.files = {}
         self.spinning = threading.Event()  # while an action waits to be stopped
         self.has_kernel = False
+        self.stall = None  # if set, where a snapshot or a restore waits to be stopped
         self._supervisor = None
         self._lock = threading.Lock()
 
@@ -65,13 +68,33 @@ class MemoryMachine:
             return Reply("ok", body=self.files[request.args["path"]])
         elif request.op == "start":
             self.has_kernel = True
+        elif request.op == "restore":
+            return self._restore(job)
         elif not self.has_kernel:
             return Reply("died", result="The kernel exited.", kernel_lost=True)
         elif request.op == "tools":
             return Reply("ok", body=dump_json({digest: {} for digest in request.args["definitions"]}))
+        elif request.op == "snapshot":
+            return self._snapshot(job)
         elif request.op == "execute":
             return self._execute(job, bytes(request.body).decode())
         return Reply("ok")
+
+    def _snapshot(self, job):
+        if self.stall:
+            return self._spin(job)
+        return Reply(
+            "ok", split=len(NOTHING_MISSING), is_committed=True, body=NOTHING_MISSING + repr(self.files).encode()
+        )
+
+    def _restore(self, job):
+        if self.stall == "before the change":
+            return self._spin(job)
+        self.files = ast.literal_eval(bytes(job.request.body).decode())
+        self.has_kernel = not self.stall
+        if self.stall:
+            return Reply(self._spin(job).status, is_committed=True, kernel_lost=True)
+        return Reply("ok", is_committed=True, body=NOTHING_MISSING)
 
     def _execute(self, job, code):
         self.ran.append(code)

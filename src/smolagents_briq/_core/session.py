@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import NoReturn
@@ -25,6 +26,10 @@ _STOP_WAIT = 1.7  # how long a cancelled call stays to see the code stopped
 VARIABLES_GONE = (
     "The next action gets a new kernel. Variables, imports and functions from earlier actions are gone; "
     "the tools, the variables that you were given, packages and files remain."
+)
+VARIABLES_FROM_SNAPSHOT = (
+    "The next action gets a new kernel. It starts from the variables, imports and functions of the last snapshot, "
+    "and later ones are gone; the tools, the variables that you were given, packages and files remain."
 )
 _TRANSFERS = ("upload", "download", "list")
 _REPORT_BYTES = 2**20
@@ -57,6 +62,7 @@ class Session:
         self.tools: dict[str, str] = {}  # by name, the digest of each
         self.variables: dict[str, str] = {}
         self.resets: set[str] = set()  # variables to put back before the next action
+        self.has_snapshot = False  # whether a new kernel starts from a snapshot's variables
         self.must_report_restart = False  # whether a kernel was lost, and the model has not been told
         self.interrupt: anyio.CancelScope | None = None  # Cancelling it stops the latest action.
         self._machine = machine
@@ -75,8 +81,11 @@ class Session:
             "arguments": vars(self.arguments),
             "tools": self.tools,
             "reset": list(self.variables),
+            "has_snapshot": self.has_snapshot,
         }
         timeout = self.limits.install_timeout + self.limits.boot_timeout
+        if self.has_snapshot:  # It is loaded, and if that fails, the kernel is started again.
+            timeout += self.limits.transfer_timeout + self.limits.boot_timeout
         with span("setup", self.sandbox):
             try:
                 reply = await self._channel.run(Request("start", args, timeout), 0)
@@ -121,7 +130,8 @@ class Session:
             if reply.status in ("ok", "error"):
                 return reply
             if reply.status == "timeout":
-                error = ExecutionTimeout(f"The call was given up after {request.timeout:g} s (transfer_timeout).")
+                seconds = min(request.timeout, self.limits.transfer_timeout)
+                error = ExecutionTimeout(f"The call was given up after {seconds:g} s (transfer_timeout).")
                 if request.op in _TRANSFERS:
                     raise error
                 self.fail(Event.TIMED_OUT, error)
@@ -148,6 +158,10 @@ class Session:
 
     def detail(self, text: str | None) -> str:
         return clip(self.redact(text or ""), 2 * DETAIL_CHARS).strip()
+
+    def secret_digests(self) -> list[str]:
+        """By these the guest can tell which of its environment variables are secret."""
+        return [hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest() for secret in self._secrets]
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -189,6 +203,10 @@ class Session:
         if reply.kernel_lost:
             self._has_kernel = False
         if request.op == "execute" and reply.status != "skipped":
+            self.resets.clear()
+        if request.op in ("snapshot", "restore") and reply.is_committed:
+            self.has_snapshot = True
+            self.variables.clear()  # The snapshot has them now, as the code has left them.
             self.resets.clear()
         return reply
 

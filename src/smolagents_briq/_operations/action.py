@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 import anyio
+from PIL.Image import Image
 from smolagents.local_python_executor import CodeOutput
 
 from .._concurrency.threads import call_user
 from .._core.lifecycle import Event
-from .._core.session import VARIABLES_GONE, Session
+from .._core.session import VARIABLES_FROM_SNAPSHOT, VARIABLES_GONE, Session
 from .._errors import (
     CodeError,
     ExecutionInterrupted,
@@ -21,6 +24,7 @@ from .._errors import (
 )
 from .._telemetry import logger
 from .._wire.messages import Reply, Request, ToolCall, ToolResult
+from .._wire.parsing import Buffer
 from .._wire.text import DETAIL_CHARS, clip
 from .variables import decode
 
@@ -28,6 +32,7 @@ OnOutput = Callable[[str], object]
 
 _CALLBACK_GRACE = 5.0
 _RESTARTED = "[The kernel was restarted: variables, imports and functions from earlier actions are gone.]\n"
+_RESUMED = "[The kernel was restarted from the last snapshot: later variables, imports and functions are gone.]\n"
 
 
 class ToolServer(Protocol):
@@ -44,6 +49,7 @@ class Action:
 
     def __init__(self, session: Session, host_tools: ToolServer, timeout: float, on_output: OnOutput | None):
         self.wants_text = on_output is not None
+        self.figures: list[Image] = []
         self.interrupt = anyio.CancelScope()
         self._session = session
         self._host_tools = host_tools
@@ -61,7 +67,13 @@ class Action:
             session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
         )
         session.sandbox.take_notice()  # What was refused before now was not this action's doing.
-        return await self._conclude(await session.act(request, max_body, self, self.interrupt))
+        if session.answer.rich:
+            max_body += session.arguments.max_bytes  # for the figures
+        reply = await session.act(request, max_body, self, self.interrupt)
+        if reply.split:
+            self.figures = await self._decode_figures(reply.body[: reply.split])
+            reply = replace(reply, body=reply.body[reply.split :])
+        return await self._conclude(reply)
 
     async def on_call(self, call: ToolCall) -> ToolResult:
         return await self._host_tools.serve(call)
@@ -92,7 +104,7 @@ class Action:
             raise ProtocolError("The sandbox's output is over its limit.")
         logs = reply.logs
         if session.must_report_restart and not reply.kernel_lost:
-            logs = _RESTARTED + logs
+            logs = (_RESUMED if session.has_snapshot else _RESTARTED) + logs
         session.must_report_restart = False
         if (notice := session.sandbox.take_notice()) and notice not in logs + (reply.result or ""):
             logs += f"\n[{notice}]\n"
@@ -108,6 +120,13 @@ class Action:
             raise kind(traceback, name=reply.name, traceback=traceback, logs=logs)
         self._raise_cut_short(reply, logs)
 
+    async def _decode_figures(self, data: Buffer) -> list[Image]:
+        with suppress(ImportError):  # An image needs only Pillow, which smolagents requires.
+            figures = await decode(data, self._session.arguments)
+            if isinstance(figures, list) and all(isinstance(figure, Image) for figure in figures):
+                return figures
+        raise ProtocolError("The sandbox sent figures that are not images.")
+
     async def _answer(self, reply: Reply, logs: str) -> Any:
         try:
             return await decode(reply.body, self._session.answer)
@@ -119,8 +138,10 @@ class Action:
         session = self._session
         if not session.recover:
             outlook = "The executor is now unusable; one made with recover=True would go on."
+        elif reply.kernel_lost:
+            outlook = VARIABLES_FROM_SNAPSHOT if session.has_snapshot else VARIABLES_GONE
         else:
-            outlook = VARIABLES_GONE if reply.kernel_lost else "Variables are kept."
+            outlook = "Variables are kept."
         if reply.status == "died":
             session.fail(Event.KERNEL_DIED, KernelDied(f"{session.detail(reply.result)} {outlook}", logs=logs))
         if reply.status == "timeout":

@@ -18,7 +18,20 @@ from typing import Any, Literal, get_args
 
 from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json
 
-Op = Literal["start", "execute", "variables", "tools", "survey", "install", "upload", "download", "list", "ping"]
+Op = Literal[
+    "start",
+    "execute",
+    "variables",
+    "tools",
+    "survey",
+    "snapshot",
+    "restore",
+    "install",
+    "upload",
+    "download",
+    "list",
+    "ping",
+]
 Status = Literal[
     "ok",
     "final",  # the body is the final answer
@@ -119,7 +132,8 @@ class Reply(Report):
     logs: str = ""
     kernel_lost: bool = False
     answered_at: float = 0.0  # when `final_answer` was called, on the sandbox's monotonic clock
-    figure_bytes: int = 0  # so much of the body's end holds the figures that the action showed
+    split: int = 0  # where the second part of the body begins: the answer after figures, or a snapshot
+    is_committed: bool = False  # whether the job has given new kernels a snapshot to start from
 
 
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in (Request, Poll, Stop, ToolResult)}

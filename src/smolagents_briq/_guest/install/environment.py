@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 SHARED_PACKAGES = "SMOLAGENTS_BRIQ_PACKAGES"  # This variable names the read-only packages that the host installs.
 BASE_SITES = "SMOLAGENTS_BRIQ_SITES"  # The local backend lists the folders of the base's packages in this variable.
+_OUR_TOOLS = ("cloudpickle", "ipykernel", "jupyter-client", "pip", "setuptools", "uv")
 _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 # Under Landlock an editable install's folder exists and cannot be listed. pip fails on such an import path.
 _DROP_UNREADABLE = (
@@ -90,6 +91,16 @@ class Environment:
         _, present = self._find(requirement)
         return _hidden_source(present) if present else None
 
+    def additions(self) -> list[str]:
+        """A pinned requirement for each package that we or the code asked for by name, but for our own tools."""
+        from importlib.metadata import distributions
+
+        return [
+            f"{each.name}=={each.version}"
+            for each in distributions(path=[str(self._find_site())])
+            if each.read_text("REQUESTED") is not None and each.name.lower().replace("_", "-") not in _OUR_TOOLS
+        ]
+
     def changed_at(self) -> int:
         """When a package was last installed or removed, by us or by the code."""
         return max(folder.stat().st_mtime_ns for folder in self._sites() if folder.exists())
@@ -128,6 +139,8 @@ class Environment:
         (self._find_site() / "base.pth").write_text("".join(lines) + _DROP_UNREADABLE)
         # The Matplotlib backend goes in site-packages so that the code's child processes can import it too.
         shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
+        # A process that multiprocessing spawns imports our package by this name.
+        (self._find_site() / "_briq.py").write_text(f"__path__ = [{str(Path(__file__).parents[2])!a}]\n")
         if Path(sys.prefix, "pip.conf").exists():
             shutil.copy(Path(sys.prefix, "pip.conf"), self.root)
         pip = self.root / "bin" / "pip"

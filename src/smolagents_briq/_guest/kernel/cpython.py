@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from contextlib import suppress
+from typing import Any
+
+# Without it, one variable that cannot be loaded fails the whole of a restore.
+PythonUnpickler: Any = getattr(pickle, "_Unpickler", pickle.Unpickler)
 
 
 def prefer_fork() -> None:

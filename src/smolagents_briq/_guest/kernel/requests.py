@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..._wire import messages
 from ..._wire.messages import Reply, Request
 from ..._wire.parsing import dump_json, printable
 from ..._wire.text import DETAIL_CHARS, clip
 from ..._wire.values.format import Allowance
+from . import spawning
 from .actions import Actions
 from .answers import Answers
 from .figures import Figures
@@ -23,6 +25,7 @@ from .host_calls import HostCalls
 from .jupyter import send_displays
 from .signals import interruptible
 from .sources import Sources
+from .surroundings import Surroundings
 from .tools import Tools, survey
 from .variables import Variables
 
@@ -40,16 +43,27 @@ class Requests:
         self._actions = Actions(shell, self._answers, self._sources)
         self._variables = Variables(shell.user_ns, state / "variables")
         self._tools = Tools(shell.user_ns, state / "tools", self._host, self._answers)
+        self._surroundings = Surroundings(work, self._sources)
+        shell.user_ns["__spec__"] = spawning.main_spec(self._save, work)
 
     def handle(self, data: bytes) -> bytes:
         request = messages.unpack_command(data)
         assert isinstance(request, Request)
         try:
-            reply = self._execute(request) if request.op == "execute" else self._define(request)
+            reply = self._perform(request)
         except BaseException as error:
             text = clip(printable(str(error)), DETAIL_CHARS)
             reply = Reply("error", name=type(error).__name__, result=text)
         return messages.pack(replace(reply, id=request.id))
+
+    def _perform(self, request: Request) -> Reply:
+        if request.op == "execute":
+            return self._execute(request)
+        if request.op == "snapshot":
+            return self._snapshot(**request.args)
+        if request.op == "restore":
+            return self._restore(**request.args)
+        return self._define(request)
 
     def _define(self, request: Request) -> Reply:
         args = request.args
@@ -79,8 +93,32 @@ class Requests:
         for name in self._tools.displaced():
             print(f"[{name} is a tool, so it has been put back. Keep your own values under other names.]")
         if figures := self._figures.take():
-            return replace(reply, figure_bytes=len(figures), body=b"".join((reply.body, figures)))
+            return replace(reply, split=len(figures), body=figures + reply.body)
         return reply
+
+    def _snapshot(self, path: str, limit: int, secrets: list[str], reset: list[str]) -> Reply:
+        with interruptible(), open(path, "wb") as file:
+            self._variables.restore(reset)
+            return Reply("ok", body=dump_json(self._save(file, limit, secrets)))
+
+    def _save(self, file: IO[bytes], limit: int = sys.maxsize, secrets: Collection[str] = ()) -> dict[str, str]:
+        namespace, tools = self._shell.user_ns, self._tools.bound
+        skipped: dict[str, str] = self._import_snapshots().save(
+            file, namespace, tools, self._surroundings, limit, secrets
+        )
+        return skipped
+
+    def _restore(self, path: str, keep: list[str]) -> Reply:
+        with interruptible(), open(path, "rb") as file:
+            importlib.invalidate_caches()
+            missing = self._import_snapshots().load(file, self._shell.user_ns, keep, self._surroundings)
+        return Reply("ok", body=dump_json(missing))
+
+    def _import_snapshots(self) -> Any:
+        """They need cloudpickle, which is installed only when it is first wanted."""
+        with _without_imports_from(self._work):
+            from .snapshots import namespaces
+        return namespaces
 
 
 @contextmanager

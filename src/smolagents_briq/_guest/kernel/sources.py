@@ -26,6 +26,7 @@ class Sources:
 
     def __init__(self, namespace: dict[str, Any], folder: Path, work: Path) -> None:
         self.count = 0
+        self.has_seeded = False  # whether the code may have asked for random numbers that can be repeated
         self._namespace = namespace
         self._folder = folder
         self._work = work
@@ -40,6 +41,7 @@ class Sources:
     @contextmanager
     def as_script(self, source: str, tree: ast.AST, codes: list[CodeType], filename: str) -> Iterator[None]:
         self._latest = tracebacks.remember(source, filename, codes)
+        self.has_seeded = self.has_seeded or "seed(" in source
         data = source.encode()
         if _defines_something(codes):
             _write(filename, data, "wb")

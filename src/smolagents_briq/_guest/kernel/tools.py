@@ -61,6 +61,10 @@ class Tools:
             self._bound[name] = self._built[digest]
         self._namespace.update(self._bound)
 
+    @property
+    def bound(self) -> dict[str, Callable[..., Any]]:
+        return dict(self._bound)
+
     def displaced(self) -> list[str]:
         return [name for name, tool in self._bound.items() if self._namespace.get(name) is not tool]
 

@@ -45,10 +45,6 @@ class KernelProcess:
         self._poller.register(self._shell, zmq.POLLIN)
         self._poller.register(self._calls.fileno(), zmq.POLLIN)
 
-    def death(self) -> str | None:
-        """How the kernel ended, if it has."""
-        return self._launcher.death()
-
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""
         self._launcher.kill()
@@ -79,7 +75,7 @@ class KernelProcess:
                 paused = time.monotonic()
                 self._answer(call_host(report) if report.id == request.id else Stop())
                 deadline += time.monotonic() - paused
-            elif death := self.death():
+            elif death := self._launcher.death():
                 self.kill()
                 return Reply("died", result=f"The kernel {death}.", kernel_lost=True)
             elif left <= 0:
@@ -92,7 +88,7 @@ class KernelProcess:
         started = signalled = time.monotonic()
         processes.send_signal(processes.descendants(us, earlier), signal.SIGINT)
         reply = None
-        while reply is None and (now := time.monotonic()) < started + STOP_GRACE and not self.death():
+        while reply is None and (now := time.monotonic()) < started + STOP_GRACE and not self._launcher.death():
             if now > signalled + _SIGNAL_INTERVAL:
                 signalled = now
                 if now > started + STOP_GRACE / 2:
@@ -111,7 +107,7 @@ class KernelProcess:
             self.kill()
             return Reply(status, kernel_lost=True)
         processes.kill_descendants(us, earlier, but=kernel)
-        return Reply(status)
+        return Reply(status, split=reply.split, body=reply.body[: reply.split])  # with the figures shown so far
 
     def _receive(self, request: Request, timeout: float) -> Report | None:
         ready = dict(self._poller.poll(math.ceil(timeout * 1000)))

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from ..._wire import exceptions
-from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.messages import Reply
 from ..install.environment import Environment
-from ..install.installer import InstallCutShort, Installer, InstallFailed
+from ..install.installer import InstallCutShort, InstallFailed
+from .folder_archive import FolderArchive
 from .folders import Folders
 from .jobs import Job
-from .kernel_process import KernelProcess
-from .launcher import Launcher
+from .keeper import KernelKeeper
 from .memory import MemoryWatch
-from .transcript import OutputPipe
+from .snapshot_store import SnapshotStore
+from .snapshots import Snapshots
 from .transfers import Transfers
 
 
@@ -28,9 +26,10 @@ class Operations:
         self.transfers = Transfers(self._work, folders.mounts)
         self._memory = memory
         self._limits: dict[str, Any] = {}
-        self._kernel: KernelProcess | None = None
-        self._output: OutputPipe
-        self._launcher: Launcher
+        archive = None if folders.is_users_own else FolderArchive(self._work, folders.state, folders.mounts)
+        self._store = SnapshotStore(folders.state, archive)
+        self._keeper: KernelKeeper
+        self._snapshots: Snapshots
 
     def perform(self, job: Job) -> Reply:
         request = job.request
@@ -40,70 +39,30 @@ class Operations:
         try:
             if request.op == "start":
                 return self._start(job)
-            self._install(job, request.args.get("needs", []))
+            self._keeper.install(job, request.args.get("needs", []))
         except (InstallFailed, InstallCutShort) as error:
             return Reply("stopped" if job.is_stopping else "error", failure="install", result=str(error))
         if request.op == "install":
             return Reply("ok")
-        assert self._kernel is not None
-        if death := self._kernel.death():
-            self._kernel.kill()
+        if request.op == "restore":
+            return self._snapshots.restore(job)
+        if death := self._keeper.death():
+            self._keeper.kill()
             return Reply("died", result=f"The kernel {death}, before this call. It did not run.", kernel_lost=True)
         if request.op == "ping":
             return Reply("ok")
+        if request.op == "snapshot":
+            return self._snapshots.take(job)
         if request.op == "execute":
-            return self._execute(job)
-        return self._run(job, request)
+            return self._keeper.execute(job)
+        return self._keeper.run(job, request)
 
     def _start(self, job: Job) -> Reply:
         if not self._limits:
             self._limits = job.request.args["limits"]
-            self._output = OutputPipe(self._limits["output_chars"])
-            self._launcher = Launcher(self._environment, self._work, self._output.writer, self._memory)
-        # Usually nothing is missing, so the kernel starts while that is checked.
-        self._replace_kernel()
-        if self._install(job, job.request.args["needs"]):
-            self._replace_kernel()
-        assert self._kernel is not None
-        self._environment.lend_to_supervisor()
-        self._kernel.connect()
-        reply = self._run(job, replace(job.request, timeout=self._limits["boot_timeout"]))
-        output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
-        return reply if reply.status == "ok" else replace(reply, logs=self._memory.explain_failed_start() + output)
-
-    def _replace_kernel(self) -> None:
-        if self._kernel:
-            self._kernel.kill()
-        self._output.take()
-        self._work.mkdir(exist_ok=True)
-        self._kernel = KernelProcess(self._launcher)
-
-    def _install(self, job: Job, needs: list[Any]) -> list[str]:
-        installer = Installer(
-            self._environment, self._work, self._limits["install_timeout"], lambda: job.is_stopping
-        )
-        return installer.ensure(needs)
-
-    def _execute(self, job: Job) -> Reply:
-        job.transcript = self._output.transcript
-        reply = self._run(job, job.request)
-        transcript, budget = self._output.take(), self._output.budget
-        result = reply.result
-        if result is not None:
-            result = clip(result, max(budget // 2, budget - transcript.chars))
-        return replace(reply, result=result, logs=transcript.within(budget - len(result or "")))
-
-    def _run(self, job: Job, request: Request) -> Reply:
-        def call_host(call: ToolCall) -> ToolResult | Stop:
-            self._output.drain()
-            result = job.call_host(call)
-            if result is None:
-                return Stop()
-            try:
-                self._install(job, result.needs)
-            except (InstallFailed, InstallCutShort) as error:
-                return ToolResult(error=exceptions.describe(ImportError(), str(error)))
-            return result
-
-        assert self._kernel is not None
-        return self._kernel.run(request, lambda: job.is_stopping, call_host)
+            self._keeper = KernelKeeper(self._environment, self._work, self._memory, self._limits)
+            self._snapshots = Snapshots(self._keeper, self._store)
+        reply = self._keeper.start(job)
+        if reply.status == "ok" and job.request.args["has_snapshot"]:
+            return self._snapshots.resume(job)
+        return reply

@@ -1,0 +1,105 @@
+"""Keeping a kernel ready: its packages, its start, its output, and its replacement."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..._wire import exceptions
+from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
+from ..._wire.text import DETAIL_CHARS, clip
+from ..install.environment import Environment
+from ..install.installer import InstallCutShort, Installer, InstallFailed
+from .jobs import Job
+from .kernel_process import KernelProcess
+from .launcher import Launcher
+from .memory import MemoryWatch
+from .transcript import OutputPipe
+
+
+class KernelKeeper:
+    """Runs requests in the present kernel, and starts the next one."""
+
+    def __init__(self, environment: Environment, work: Path, memory: MemoryWatch, limits: dict[str, Any]) -> None:
+        self.environment = environment
+        self.limits = limits
+        self.is_used = False  # whether the kernel has run any code, or holds any variables
+        self._work = work
+        self._memory = memory
+        self._output = OutputPipe(limits["output_chars"])
+        self._launcher = Launcher(environment, work, self._output.writer, memory)
+        self._kernel: KernelProcess | None = None
+        self._settings: dict[str, Any] = {}
+
+    def start(self, job: Job) -> Reply:
+        self._settings = job.request.args
+        # Usually nothing is missing, so the kernel starts while that is checked.
+        self._replace()
+        if self.install(job, self._settings["needs"]):
+            self._replace()
+        self.environment.lend_to_supervisor()
+        return self._set_up(job, self._settings)
+
+    def restart(self, job: Job, **changes: Any) -> Reply:
+        """Start a kernel as the last one was started, but for these changes."""
+        self._replace()
+        return self._set_up(job, self._settings | changes)
+
+    def death(self) -> str | None:
+        """How the kernel ended, if it has."""
+        return self._launcher.death()
+
+    def kill(self) -> None:
+        if self._kernel:
+            self._kernel.kill()
+
+    def tell_model(self, text: str) -> None:
+        """Put the text in the next action's logs."""
+        self._output.transcript.write(text)
+
+    def install(self, job: Job, needs: list[Any]) -> list[str]:
+        return self.installer(job).ensure(needs)
+
+    def installer(self, job: Job) -> Installer:
+        return Installer(self.environment, self._work, self.limits["install_timeout"], lambda: job.is_stopping)
+
+    def execute(self, job: Job) -> Reply:
+        job.transcript = self._output.transcript
+        reply = self.run(job, job.request)
+        transcript, budget = self._output.take(), self._output.budget
+        result = reply.result
+        if result is not None:
+            result = clip(result, max(budget // 2, budget - transcript.chars))
+        return replace(reply, result=result, logs=transcript.within(budget - len(result or "")))
+
+    def run(self, job: Job, request: Request) -> Reply:
+        def call_host(call: ToolCall) -> ToolResult | Stop:
+            self._output.drain()
+            result = job.call_host(call)
+            if result is None:
+                return Stop()
+            try:
+                self.install(job, result.needs)
+            except (InstallFailed, InstallCutShort) as error:
+                return ToolResult(error=exceptions.describe(ImportError(), str(error)))
+            return result
+
+        assert self._kernel is not None
+        if request.op in ("execute", "variables", "restore"):
+            self.is_used = True
+        return self._kernel.run(request, lambda: job.is_stopping, call_host)
+
+    def _replace(self) -> None:
+        self.kill()
+        self._output.take()
+        self._work.mkdir(exist_ok=True)
+        self._kernel = KernelProcess(self._launcher)
+
+    def _set_up(self, job: Job, settings: dict[str, Any]) -> Reply:
+        assert self._kernel is not None
+        self._kernel.connect()
+        self.is_used = bool(settings["reset"])
+        reply = self.run(job, Request("start", settings, self.limits["boot_timeout"], id=job.request.id))
+        output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
+        return reply if reply.status == "ok" else replace(reply, logs=self._memory.explain_failed_start() + output)
