@@ -1,4 +1,6 @@
+import asyncio
 import contextlib
+import sys
 import time
 from types import SimpleNamespace
 
@@ -21,7 +23,7 @@ from smolagents_briq import (
 from smolagents_briq._backends.briq.backend import BriqSandbox
 from smolagents_briq._core import channel
 from support.fake_briq import BriqError, Held, forbidden
-from support.helpers import until
+from support.helpers import IN_MEMORY, run_script, until
 
 pytestmark = pytest.mark.anyio
 
@@ -94,6 +96,10 @@ async def test_prepare_runs_before_an_executor_counts_as_warm(make_pool):
     assert (stats[0].starting, stats[0].warm) == (1, 0)
 
 
+async def exit_now(executor):
+    sys.exit("no data")
+
+
 async def poison_quietly(executor):
     with contextlib.suppress(KernelDied):
         await executor.execute("die")
@@ -105,6 +111,7 @@ async def poison_quietly(executor):
         (lambda executor: executor.execute("raise"), CodeError),
         (poison_quietly, ExecutorUnusable),
         (repr, TypeError),
+        (exit_now, SetupError),
     ],
 )
 async def test_a_failed_prepare_is_a_failed_start(make_pool, memory_cloud, prepare, kind):
@@ -197,6 +204,46 @@ async def test_misuse_is_explained():
         ExecutorPool(AsyncBriqExecutor(), warm=0, limit=1)
     with pytest.raises(TypeError, match="prepare"):
         ExecutorPool(AsyncBriqExecutor, warm=0, limit=1, prepare="import pandas")
+
+
+async def test_a_lease_from_another_event_loop_is_refused(make_pool):
+    async with make_pool(warm=1, limit=1) as pool:
+        with pytest.raises(ExecutorUnusable, match="outside the event loop"):
+            await anyio.to_thread.run_sync(anyio.run, pool.lease().__aenter__)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_every_other_task_ends_the_leases_and_leaves_nothing(make_pool, memory_cloud):
+    before = asyncio.all_tasks()
+    async with make_pool(warm=1, limit=2) as pool:
+        async with pool.lease() as executor:
+            ours = asyncio.all_tasks() - before
+            for task in ours:
+                task.cancel()
+            await asyncio.wait(ours)
+            with pytest.raises(ExecutorUnusable, match="tasks cancelled"):
+                await executor.execute("echo 1")
+        with pytest.raises(ExecutorUnusable, match="closed"):
+            await pool.lease().__aenter__()
+    assert not memory_cloud.machines
+
+
+def test_a_forked_child_leaves_the_pools_sandboxes_alone():
+    script = """
+import anyio, os
+from smolagents_briq import ExecutorPool
+async def main():
+    pool = ExecutorPool(lambda: AsyncBriqExecutor(client=cloud.client()), warm=0, limit=1)
+    try:
+        async with pool, pool.lease() as executor:
+            if os.fork():
+                os.wait()
+    finally:
+        print(executor.lifecycle, flush=True)
+        os._exit(0)
+anyio.run(main)
+"""
+    assert run_script(IN_MEMORY + script)[0] == "ready\ndestroyed\n"
 
 
 async def test_failures_reach_the_caller_while_another_start_hangs(make_pool, memory_cloud):

@@ -116,14 +116,15 @@ class ExecutorPool:
         if self._tasks.loop is not None:
             raise ExecutorUnusable("This pool has been opened before. Make a new one.")
         self._tasks.open()
+        self._tasks.finished.add_done_callback(lambda _: self._stop_serving())  # if all tasks are cancelled
         self._context = contextvars.copy_context()  # a start belongs to no one caller
         self._balance()
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._is_closed = True
-        while self._waiters:
-            self._waiters.popleft().serve(_not_open())
+        if self._is_inherited():
+            return
+        self._stop_serving()
         self._closing.update(self._starting, self._warm, self._leased)
         for phase in (self._starting, self._warm, self._leased):
             phase.clear()
@@ -147,10 +148,20 @@ class ExecutorPool:
         try:
             yield executor
         finally:
-            self._retire(executor)
-            with suppress(Exception):  # it has been logged, and the pool goes on trying
-                await owner_of(executor).close(shield=True)
-                self._forget(executor)
+            if not self._is_inherited():
+                self._retire(executor)
+                with suppress(Exception):  # It has been logged, and the pool goes on trying.
+                    await owner_of(executor).close(shield=True)
+                    self._forget(executor)
+
+    def _stop_serving(self) -> None:
+        self._is_closed = True
+        while self._waiters:
+            self._waiters.popleft().serve(_not_open())
+
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child's copy, which must leave its parent's sandboxes alone."""
+        return self._tasks.loop is not None and self._tasks.loop.is_inherited
 
     async def _acquire(self, timeout: float) -> AsyncBriqExecutor:
         await anyio.lowlevel.checkpoint()
@@ -159,6 +170,8 @@ class ExecutorPool:
         for _ in range(self._limit + 2):  # all may have slept, but new ones that fail are a fault to report
             if self._tasks.loop is None or self._is_closed:
                 raise _not_open()
+            if not self._tasks.loop.is_current:
+                raise ExecutorUnusable("This pool is unusable outside the event loop that opened it.")
             waiter = _Waiter(ticket)
             # On a second try, in its old place.
             bisect.insort(self._waiters, waiter, key=lambda each: each.ticket)
@@ -256,7 +269,10 @@ class ExecutorPool:
         preparing = prepare(executor)
         if not inspect.isawaitable(preparing):
             raise TypeError(f"The pool's prepare must be an async function, and it returned {preparing!r}")
-        await await_user(preparing)
+        try:
+            await await_user(preparing)
+        except SystemExit as error:
+            raise SetupError(f"The pool's prepare raised {error!r}") from error
         owner_of(executor).machine.check_ready()  # It may have caught the error that poisoned the executor.
 
     def _note_failure(self, error: Exception) -> None:
@@ -308,7 +324,7 @@ class ExecutorPool:
         self._balance()
 
     def _spawn(self, function: Callable[[Any], Awaitable[None]], argument: object) -> None:
-        self._context.run(self._tasks.start, function, argument)
+        self._context.run(self._tasks.start_unattended, function, argument)
 
 
 def _longer(backoff: float) -> float:

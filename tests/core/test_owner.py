@@ -1,15 +1,27 @@
 """The task that owns a sandbox: its calls, its end, and what happens around them."""
 
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+import trio
 from smolagents import AgentLogger
 
-from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutorError, ExecutorUnusable, Lifecycle, Limits
-from support.fake_briq import Held
+from smolagents_briq import (
+    AsyncBriqExecutor,
+    BriqExecutor,
+    ExecutorError,
+    ExecutorUnusable,
+    Lifecycle,
+    Limits,
+    TransportError,
+)
+from support.clock import CLOCK
+from support.fake_briq import Held, dropped
+from support.forgery import forge
 from support.helpers import IN_MEMORY, PATIENCE, run_script, until, wait_until
 
 
@@ -124,3 +136,41 @@ def test_it_has_the_attributes_of_smolagents_remote_executors(memory_cloud):
     with BriqExecutor(iter(["json", "os.path"]), logger, client=memory_cloud.client()) as executor:
         assert (executor.additional_imports, executor.logger) == (["json", "os.path"], logger)
         assert executor.allow_pickle is False
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_closing_under_a_callbacks_nursery_gives_the_caller_our_error(unisolated):
+    async def on_output(text):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            inside.set()
+
+    async def execute():
+        with pytest.raises(ExecutorUnusable, match="closed"):
+            await executor.execute("print(1); import time; time.sleep(60)")
+
+    inside = trio.Event()
+    async with (
+        AsyncBriqExecutor(backend=unisolated(), on_output=on_output) as executor,
+        trio.open_nursery() as tasks,
+    ):
+        tasks.start_soon(execute)
+        await inside.wait()
+        await executor.aclose()
+
+
+def test_a_guest_that_answers_only_the_last_repeat_cannot_stretch_a_job(memory_cloud):
+    def stall(call, apply):
+        CLOCK.skip(100)
+        if next(requests) % 2:
+            return dropped(call, apply)
+        return forge(type="Running")(call, apply)
+
+    requests = itertools.count()
+    with BriqExecutor(client=memory_cloud.client()) as executor:
+        memory_cloud.inject("exec", stall, times=100)
+        with pytest.raises(TransportError, match="lost"):
+            executor("echo 1")
+        memory_cloud.heal()
+    assert next(requests) < 6

@@ -14,6 +14,7 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 from anyio.from_thread import BlockingPortal
 
+from .._telemetry import logger
 from .event_loop import EventLoop
 from .threads import wait, wait_shielded
 
@@ -50,6 +51,9 @@ class Call(Generic[T]):
         except (cancellation, GeneratorExit):
             raise
         except BaseException as error:
+            # A trio nursery in a user's callback wraps its children's cancellations in a group.
+            if isinstance(error, BaseExceptionGroup) and (cancellations := error.subgroup(cancellation)):
+                raise cancellations from None
             self.future.set_exception(error)
         finally:
             if not self.future.done():
@@ -108,6 +112,10 @@ class TaskRunner:
             else:
                 self._early.append((call, contextvars.copy_context()))
         return call
+
+    def start_unattended(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """The same as `start`, for a call whose outcome nobody will read. If it fails, that is logged."""
+        self.start(function, *args).future.add_done_callback(_log_failure)
 
     async def run(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Call the function in a child task. Cancelling the caller cancels the call, and sees it end."""
@@ -171,3 +179,8 @@ class TaskRunner:
             await call.run()
         finally:
             del self._running[task]
+
+
+def _log_failure(future: futures.Future[object]) -> None:
+    if not future.cancelled() and not isinstance(error := future.exception(), futures.CancelledError | None):
+        logger.error("A background task failed", exc_info=error)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import anyio
 
-from .._backends.backoff import Backoff
+from .._backends import backoff
 from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone
 from .._concurrency.threads import in_thread_if_large
 from .._concurrency.timer import Timer
@@ -65,6 +65,7 @@ class Channel:
         self._boot = ""
         self._id = 0
         self._max_body = 0
+        self._patience = 0.0  # the seconds that the job may still spend on asking again for lost replies
         self._heard_at = 0.0  # by the wall clock, which runs on while the host is suspended
 
     @property
@@ -91,6 +92,7 @@ class Channel:
         poll_interval = self._sandbox.poll_interval
         text_interval = poll_interval if follower and follower.wants_text else 0.0
         left = timeout + _OVERRUN
+        self._patience = timeout + self._limits.transfer_timeout
         cursor = calls = 0
         while True:
             is_overdue = left <= 0  # decided before asking, so that only a fresh report can be held against it
@@ -136,7 +138,8 @@ class Channel:
         text_bytes = STREAM_BYTES if command.text_interval else 0
         max_header = _ESCAPE_BYTES * (self._limits.output_chars + 2 * DETAIL_CHARS + text_bytes)
         is_opening = isinstance(command, Request)
-        retries: Backoff | None = None  # from the first lost reply onwards
+        retries: backoff.Backoff | None = None  # from the first lost reply onwards
+        began = backoff.clock.now()
         while True:
             try:
                 data = await self._sandbox.exchange(message, timer, max_header + self._max_body, _is_start(command))
@@ -150,11 +153,13 @@ class Channel:
                 error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")
                 if is_opening and not _is_start(command):
                     self._machine.report(Event.REPLY_LOST, error)
-                limits = self._limits
-                retries = retries or Backoff(limits.boot_timeout if _is_start(command) else limits.transfer_timeout)
+                limit = self._limits.boot_timeout if _is_start(command) else self._limits.transfer_timeout
+                retries = retries or backoff.Backoff(min(limit, self._patience))
                 if self._machine.cause is error or not await retries.sleep(command.text_interval):
                     raise error from lost.__cause__
             else:
+                if retries:
+                    self._patience -= backoff.clock.now() - began
                 report = await in_thread_if_large(len(data), self._validate, command, data, max_header)
                 if _is_start(command):
                     self._boot = report.boot

@@ -84,7 +84,7 @@ class SandboxOwner:
     async def create(self) -> None:
         """Create the sandbox, and give it a child task for whatever it needs the host to serve."""
         await self._provisioner.create()
-        self.tasks.start(self.sandbox.serve)
+        self.tasks.start_unattended(self.sandbox.serve)
 
     async def call(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
         """Await `function(*args)` in a child task, in its turn, inside a span with that name and attributes."""
@@ -202,7 +202,8 @@ class SandboxOwner:
             if self.machine.cause:
                 raise self.machine.unusable() from self.machine.cause
             raise ExecutorUnusable(
-                "This executor is unusable: the event loop that started it has ended, or was left behind by a fork."
+                "This executor is unusable: the event loop that started it has ended, has had all of its tasks "
+                "cancelled, or was left behind by a fork."
             ) from None
 
     def _check_callable(self) -> None:

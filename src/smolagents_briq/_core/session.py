@@ -216,9 +216,9 @@ class Session:
             yield
         except ExecutorError:
             raise
-        except BaseException:
+        except BaseException as error:
             if self._stopping:
-                error = ExecutionInterrupted("The caller was cancelled, and its code was stopped.")
-                self._machine.report(Event.INTERRUPTED, error)
+                cancelled = ExecutionInterrupted("The caller was cancelled, and its code was stopped.")
+                self._machine.report(Event.INTERRUPTED, error if isinstance(error, Exception) else cancelled)
                 await wait_shielded(self._stopping.future, _STOP_WAIT)
             raise
