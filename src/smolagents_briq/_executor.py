@@ -88,7 +88,7 @@ class AsyncBriqExecutor(Owned):
         self.additional_imports = packages.as_list(additional_imports)
         self.logger = logger
         self._wanted = packages.check_specs(self.additional_imports)
-        sandbox, secrets = plan_sandbox(backend)
+        sandbox, secrets = plan_sandbox(backend, limits)
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
         self._session = self._owner.session
         self._toolbox = Toolbox(self._session, host_tools)

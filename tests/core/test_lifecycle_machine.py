@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import logging
 import os
+import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -30,7 +32,22 @@ from smolagents_briq import (
     SetupError,
     TransportError,
 )
-from support.fake_briq import BriqError, Held, dropped, forbidden, garbled, rate_limited, refused, unanswered
+from support.briq_server import BriqServer
+from support.fake_briq import (
+    BriqError,
+    Held,
+    dropped,
+    failed_early,
+    failed_late,
+    forbidden,
+    garbled,
+    over_spend_cap,
+    poll_failed,
+    rate_limited,
+    refused,
+    service_unavailable,
+    unanswered,
+)
 from support.forgery import mismatched
 from support.helpers import PATIENCE, until, wait_until
 from support.state_machines import OnALoop
@@ -46,6 +63,12 @@ FAULTS = {
 MALFORMED = ("malformed", "mismatched")
 LOSSES = ("unanswered", "dropped", "late")
 faults = st.sampled_from([None] * 6 + [*FAULTS, "late"])
+outage_faults = st.sampled_from([service_unavailable, refused, rate_limited])
+
+
+def outage_lengths(deadline):
+    """Any length but those so near the deadline that real time could tip the outcome."""
+    return st.floats(1, deadline - 20) | st.floats(deadline + 20, 10**6)
 
 
 class ExecutorMachine(OnALoop):
@@ -92,6 +115,54 @@ class ExecutorMachine(OnALoop):
     def begin_again(self, recover, fault, at):
         self.close(None)
         self.begin(recover, fault, at)
+
+    @precondition(lambda self: self.state != "ready")
+    @rule(
+        first=st.sampled_from([unanswered, dropped, failed_early, failed_late, poll_failed]),
+        refusal=st.sampled_from([None, over_spend_cap, forbidden]),
+        is_borrowed=st.booleans(),
+        outage=st.sampled_from([0, 0, 30]),
+    )
+    def create_in_doubt(self, first, refusal, is_borrowed, outage):
+        """Only the key's replay or the listing settles it, and a borrowed client has no listing."""
+        self.close(None)
+        if first is poll_failed:  # the SDK has destroyed what it made
+            expected = "destroyed" if refusal else "ready"
+        elif is_borrowed:
+            expected = "poisoned" if refusal or first in (failed_early, failed_late) else "ready"
+        else:
+            expected = "destroyed" if refusal and first in (dropped, failed_early) else "ready"
+
+        def fail(call, apply):
+            self.cloud.begin_outage(outage, refused)
+            first(call, apply)
+
+        self.cloud.inject("create_sandbox", fail)
+        self.cloud.inject("create_sandbox", refusal, times=999)
+        with self.environment_account():
+            executor = AsyncBriqExecutor(client=self.cloud.client() if is_borrowed else None)
+            error = self.portal.start_task_soon(executor.start).exception()
+            assert executor.lifecycle == expected and (error is None) == (expected == "ready")
+            if expected == "poisoned":
+                name = next(
+                    call.arguments["name"] for call in reversed(self.cloud.calls) if "name" in call.arguments
+                )
+                assert name in str(error.exceptions[1].__notes__)
+                assert any(name in record.getMessage() for record in self.log if record.levelname == "ERROR")
+            self.cloud.heal()
+            if expected == "poisoned" and first in (failed_early, failed_late):
+                assert isinstance(self.portal.start_task_soon(executor.aclose).exception(), BriqError)
+                self.cloud.close()  # as a sweep would
+            else:
+                self.portal.call(executor.aclose)
+
+    @contextlib.contextmanager
+    def environment_account(self):
+        with BriqServer(self.cloud) as server, pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "briq_cloud", types.SimpleNamespace(Briq=self.cloud.client))
+            for name, value in server.environment.items():
+                patch.setenv(name, value)
+            yield
 
     def outcome(self, function, *args, fault=None, at="exec", skip=0):
         """The result, or the class of the error, with the fault at one request."""
@@ -149,6 +220,39 @@ class ExecutorMachine(OnALoop):
             word, tag
         )
         self.check("action", fault, result, self.execute, f"{word} {tag}", 0.002 if word == "spin" else PATIENCE)
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
+    @rule(
+        seconds=outage_lengths(120), fault=outage_faults, word=st.sampled_from(["echo", "call"]), skip=st.booleans()
+    )
+    def act_through_an_outage(self, seconds, fault, word, skip):
+        """With `skip`, it begins once the action has run, or has called its host tool."""
+
+        def begin_outage(call, apply):
+            self.cloud.begin_outage(seconds, fault)
+            if skip and word == "call":
+                return apply()
+            if skip and fault is service_unavailable:
+                apply()
+            return fault(call, apply)
+
+        tag = next(self.tags)
+        self.cloud.inject("exec", begin_outage)
+        assert self.outcome(self.execute, f"{word} {tag}") == (tag if seconds < 120 else TransportError)
+        if seconds > 120:
+            self.state = "poisoned"
+
+    @rule(seconds=outage_lengths(90), fault=outage_faults)
+    def close_through_an_outage(self, seconds, fault):
+        self.cloud.begin_outage(seconds, fault)
+        error = self.portal.start_task_soon(self.executor.aclose).exception()
+        self.cloud.heal()
+        if seconds > 90:
+            assert isinstance(error, BriqError)
+            self.assert_named([error])
+        else:
+            assert error is None
+            self.state = "destroyed"
 
     @rule(fault=faults, at_answer=st.booleans())
     def call_a_host_tool(self, fault, at_answer):

@@ -226,10 +226,6 @@ class Cloud:
         """Replay a 5xx for this key from now on."""
         self._by_key[key] = status
 
-    def forget_keys(self):
-        """As briq does after a day."""
-        self._by_key.clear()
-
     def _make(self, arguments):
         id, env, secret_env = f"bq_{next(self._ids):06}", arguments["env"] or {}, arguments["secret_env"] or {}
         self.machines[id] = self.make_machine(env | secret_env)

@@ -80,16 +80,16 @@ class Backend(Protocol):
 
     _secret_env: dict[str, str]
 
-    def _new_sandbox(self) -> Sandbox:
+    def _new_sandbox(self, limits: Limits) -> Sandbox:
         """Does no I/O."""
 
 
-def plan_sandbox(backend: Backend) -> tuple[Sandbox, list[str]]:
+def plan_sandbox(backend: Backend, limits: Limits) -> tuple[Sandbox, list[str]]:
     """A sandbox that is yet to be created, and the secrets that no error may show.
 
     The protocol's members have underscores because the backends are public, and the protocol is not.
     """
-    return backend._new_sandbox(), list(backend._secret_env.values())  # noqa: SLF001
+    return backend._new_sandbox(limits), list(backend._secret_env.values())  # noqa: SLF001
 
 
 def check_variables(

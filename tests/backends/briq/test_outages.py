@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from smolagents_briq import AsyncBriqExecutor, ExecutorError, KernelDied, Lifecycle, TransportError
+from smolagents_briq import AsyncBriqExecutor, ExecutorError, KernelDied, Lifecycle, Limits, TransportError
 from smolagents_briq._backends.briq import busy_client
 from support.clock import CLOCK
 from support.fake_briq import Cloud, rate_limited, refused, service_unavailable
@@ -27,12 +27,13 @@ async def test_actions_and_transfers_ride_out_an_outage(memory_cloud, seconds, f
 @pytest.mark.parametrize("recover", [False, True])
 @pytest.mark.parametrize("fault", [service_unavailable, refused])
 async def test_retries_end_at_the_deadline_with_the_last_error_as_the_cause(memory_cloud, fault, recover):
-    async with AsyncBriqExecutor(client=memory_cloud.client(), recover=recover) as executor:
-        memory_cloud.begin_outage(130, fault)
+    limits = Limits(transfer_timeout=600)
+    async with AsyncBriqExecutor(client=memory_cloud.client(), recover=recover, limits=limits) as executor:
+        memory_cloud.begin_outage(610, fault)
         began = CLOCK.now()
         with pytest.raises(TransportError, match="unreachable") as caught:
             await executor.execute("echo 1")
-        assert memory_cloud.calls[-1].time - began > 115 and str(caught.value.__cause__) in str(caught.value)
+        assert memory_cloud.calls[-1].time - began > 595 and str(caught.value.__cause__) in str(caught.value)
         assert ("may or may not have run" in str(caught.value)) == (fault is service_unavailable)
         assert executor.lifecycle is Lifecycle.POISONED
     assert not memory_cloud.machines

@@ -1,8 +1,10 @@
 """Creates and destroys that go wrong. No sandbox is lost track of, and no doubt is reported as `destroyed`."""
 
+import time
+
 import pytest
 
-from smolagents_briq import AsyncBriqExecutor, Lifecycle, Limits
+from smolagents_briq import AsyncBriqExecutor, ExecutorError, Lifecycle, Limits
 from support.clock import CLOCK
 from support.fake_briq import (
     MISSING_IMAGE,
@@ -123,8 +125,19 @@ async def test_a_replayed_failure_with_a_borrowed_client_soon_gets_advice_that_w
     for error in caught.value.exceptions:
         assert name in error.__notes__[0] and "sweep" in error.__notes__[0]
     assert name in caplog.text and len(keys_sent(memory_cloud)) == 6 and executor.lifecycle is Lifecycle.POISONED
-    memory_cloud.forget_keys()
-    await executor.aclose()
+
+
+async def test_a_key_that_briq_has_forgotten_settles_nothing(memory_cloud, monkeypatch):
+    memory_cloud.inject("create_sandbox", unanswered)
+    memory_cloud.inject("create_sandbox", over_spend_cap, times=2)
+    executor = AsyncBriqExecutor(client=memory_cloud.client())
+    with pytest.raises(ExceptionGroup):
+        await executor.start()
+    tomorrow = time.time() + 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    with pytest.raises(ExecutorError, match=r"forgotten.*sweep"):
+        await executor.aclose()
+    assert executor.lifecycle is Lifecycle.POISONED and len(keys_sent(memory_cloud)) == 3
 
 
 async def test_an_image_that_does_not_exist_takes_one_attempt(memory_cloud):

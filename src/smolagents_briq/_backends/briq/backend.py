@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._concurrency.timer import Timer
+from ..._limits import Limits
 from ..protocol import check_variables
 from ..remote import RemoteSandbox
 from .markers import OWNER_VARIABLE, check_owner, new_name
@@ -71,12 +72,13 @@ class BriqBackend:
         arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
         return f"BriqBackend({arguments})"
 
-    def _new_sandbox(self) -> BriqSandbox:
+    def _new_sandbox(self, limits: Limits) -> BriqSandbox:
         env = dict(self._env)
         if self._owner is not None:
             env[OWNER_VARIABLE] = self._owner
         variables = {"env": env, "secret_env": self._secret_env}
-        return BriqSandbox(self._client, self._options | {name: each for name, each in variables.items() if each})
+        options = self._options | {name: each for name, each in variables.items() if each}
+        return BriqSandbox(self._client, options, limits)
 
 
 def _is_sleep_time(sleep: object) -> bool:
@@ -92,10 +94,10 @@ class BriqSandbox(RemoteSandbox):
     poll_interval = 1.0
     install_hint = ""
 
-    def __init__(self, client: Client | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, client: Client | None, options: Mapping[str, Any], limits: Limits) -> None:
         name = new_name()
         self._provisioner = Provisioner(client, name, options)
-        self._link = BriqLink(name)
+        self._link = BriqLink(name, limits.transfer_timeout)
 
     @property
     def handle(self) -> Any:

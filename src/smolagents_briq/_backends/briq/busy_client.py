@@ -36,7 +36,10 @@ def destroy_without_queueing(client: Client, sandbox_id: str, name: str, handle:
     """Make one attempt with the borrowed client, and another with the environment's if that one is held up."""
     if not (_open_requests and os.environ.get("BRIQ_API_KEY")):
         return destroy_sandbox(client, sandbox_id, handle)
-    attempt = start_thread(destroy_sandbox, client, sandbox_id, handle)
+    try:
+        attempt = start_thread(destroy_sandbox, client, sandbox_id, handle)
+    except RuntimeError:  # Python 3.12 starts no thread from an atexit handler, and the destroy must happen.
+        return destroy_sandbox(client, sandbox_id, handle)
     if futures.wait([attempt], _QUEUE_SECONDS).not_done:
         # Any failure here proves nothing. To another team's key, even a live sandbox is "not found".
         with suppress(Exception), closing(make_client()) as spare:

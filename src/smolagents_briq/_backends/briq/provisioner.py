@@ -8,13 +8,15 @@ looks up the key.
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..._errors import SetupError, TransportError
+from ..._errors import ExecutorError, SetupError, TransportError
 from ..._telemetry import logger
 from ..backoff import Backoff
 from .busy_client import destroy_without_queueing
@@ -32,6 +34,7 @@ from .sdk import (
 )
 
 _MOST_REPLAYS = 4  # a gateway may fail a few creates in a row by chance
+_KEY_SECONDS = 23 * 3600  # briq forgets a key after a day
 
 
 class Provisioner:
@@ -51,12 +54,17 @@ class Provisioner:
         self._options = options
         self._id: str | None = None
         self._key = str(uuid.uuid4())
+        self._key_expiry = math.inf
         self._is_repeat = False  # whether the key has been sent before
         self._replays = 0  # the 5xx answers to the key that no outage explains
 
     @property
     def label(self) -> str:
         return self._id or f"{self._name} (idempotency key {self._key})"
+
+    @property
+    def _advice(self) -> str:
+        return f"Look for {self._name} in briq's dashboard, or run `smolagents-briq sweep`."
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
         if self._client is None:
@@ -103,7 +111,13 @@ class Provisioner:
     def _create_once(self, client: Client, timeout: float) -> None:
         """Get a running sandbox, or raise after recording all that the failure shows."""
         was_in_doubt, is_repeat = self.may_exist, self._is_repeat
-        self._is_repeat = True
+        if not is_repeat:
+            self._is_repeat, self._key_expiry = True, time.time() + _KEY_SECONDS
+        elif time.time() > self._key_expiry:
+            raise ExecutorError(
+                "briq has forgotten the idempotency key, so repeating the create would only make another sandbox. "
+                + self._advice
+            )
         try:
             handle = client.create_sandbox(
                 name=self._name, idempotency_key=self._key, wait_timeout=timeout, **self._options
@@ -159,7 +173,7 @@ class Provisioner:
         if self._replays >= _MOST_REPLAYS:
             error.add_note(
                 "briq replays this error for the idempotency key, so repeating the create cannot tell whether it "
-                f"made a sandbox. Look for {self._name} in briq's dashboard, or run `smolagents-briq sweep`."
+                f"made a sandbox. {self._advice}"
             )
 
     def _renew_key(self) -> None:

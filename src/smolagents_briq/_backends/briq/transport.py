@@ -30,7 +30,6 @@ _SHORT_EXEC = 60  # above this the SDK polls, at 120 requests a minute
 _STDIN_BYTES = 749_000  # just under a million in base64
 _LARGE_PART = 16 * 2**20
 _SMALL_PART = 1_000_000  # the least that a deployment allows, which the SDK does not reveal
-_RETRY_SECONDS = 120  # longer than a rate limit, which is counted by the minute
 _STATE_SECONDS = 5
 _SLICE = re.compile(r"([0-9]{1,12}) ([A-Za-z0-9+/=]*)\n")
 
@@ -38,8 +37,9 @@ _SLICE = re.compile(r"([0-9]{1,12}) ([A-Za-z0-9+/=]*)\n")
 class BriqLink:
     """Carries messages to the supervisor of one sandbox, and remembers where its boot put the relay."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, retry_seconds: float) -> None:
         self._name = name
+        self._retry_seconds = retry_seconds
         self._home = self._python = ""
         self._number = 0
         self._part_bytes = _LARGE_PART
@@ -107,7 +107,7 @@ class BriqLink:
             part = message[offset : offset + self._part_bytes]
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
-                await self._request(remote, write, Timer(_RETRY_SECONDS))
+                await self._request(remote, write, Timer(self._retry_seconds))
             except TransportError as error:
                 if not _is_lack_of_room(error.__cause__):
                     raise
@@ -133,7 +133,7 @@ class BriqLink:
         The SDK cannot tell whether a command that got a 503 has run. Sending it again is safe all the same, since
         the supervisor acts on a message only once.
         """
-        backoff = Backoff(_RETRY_SECONDS)
+        backoff = Backoff(self._retry_seconds)
         while True:
             try:
                 return await in_thread_within(timer, lambda: hold_connection(call))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
+from ..._limits import Limits
 from ..protocol import check_variables
 from .sandbox import CommandSandbox
 
@@ -42,7 +43,7 @@ class CommandBackend:
     def __repr__(self) -> str:
         return f"CommandBackend({self._command!r}, python={self._python!r})"
 
-    def _new_sandbox(self) -> CommandSandbox:
+    def _new_sandbox(self, limits: Limits) -> CommandSandbox:
         return CommandSandbox(self._command, self._python, self._env, self._secret_env)
 
 

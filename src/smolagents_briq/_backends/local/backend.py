@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from ..._errors import SetupError
-from ..._limits import check_count
+from ..._limits import Limits, check_count
 from ..protocol import check_variables
 from .folders import Folder, check_folders
 from .proxy.allowlist import Allowlist
@@ -79,7 +79,7 @@ class LocalBackend:
             f"workdir={settings.workdir!r}, mounts={settings.mounts})"
         )
 
-    def _new_sandbox(self) -> Sandbox:
+    def _new_sandbox(self, limits: Limits) -> Sandbox:
         if os.name != "posix":
             raise SetupError("LocalBackend needs Linux or macOS. On Windows, use briq or WSL 2.")
         from .sandbox import LocalSandbox  # POSIX only
