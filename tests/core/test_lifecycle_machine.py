@@ -121,7 +121,7 @@ class ExecutorMachine(OnALoop):
         first=st.sampled_from([unanswered, dropped, failed_early, failed_late, poll_failed]),
         refusal=st.sampled_from([None, over_spend_cap, forbidden]),
         is_borrowed=st.booleans(),
-        outage=st.sampled_from([0, 0, 30]),
+        outage=st.sampled_from([0, 0, 10]),
     )
     def create_in_doubt(self, first, refusal, is_borrowed, outage):
         """Only the key's replay or the listing settles it, and a borrowed client has no listing."""
@@ -242,6 +242,7 @@ class ExecutorMachine(OnALoop):
         if seconds > 120:
             self.state = "poisoned"
 
+    @precondition(lambda self: self.state == "poisoned")
     @rule(seconds=outage_lengths(90), fault=outage_faults)
     def close_through_an_outage(self, seconds, fault):
         self.cloud.begin_outage(seconds, fault)

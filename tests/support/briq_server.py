@@ -28,6 +28,9 @@ class BriqServer(ThreadingHTTPServer):
             "BRIQ_API_URL": f"http://127.0.0.1:{self.server_port}",
             "BRIQ_API_KEY": KEY,
             "NO_PROXY": "127.0.0.1",
+            # There is no TLS here, and loading a bundle of certificates would be most of a listing's time.
+            "SSL_CERT_FILE": "",
+            "SSL_CERT_DIR": os.path.dirname(__file__),
         }
 
     def __enter__(self):

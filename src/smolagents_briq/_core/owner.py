@@ -74,9 +74,8 @@ class SandboxOwner:
         except BaseException as error:
             cause = error if isinstance(error, Exception) else ExecutorUnusable("Set-up was cancelled.")
             self.machine.report(Event.START_FAILED, cause)
-            destroyed = self.begin_close()
             if self._provisioner.is_creating:  # A create cannot be stopped, so what it makes is destroyed later.
-                await wait_shielded(destroyed, _CREATE_GRACE)
+                await wait_shielded(self.begin_close(), _CREATE_GRACE)
             else:
                 await self.close_after(error)
             raise
