@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from . import processes
@@ -15,6 +17,7 @@ from .supervisor import server
 from .supervisor.files import remove_tree
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_KILL_SECONDS = 3.0
 
 
 def main() -> None:
@@ -29,7 +32,18 @@ def main() -> None:
     status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    processes.kill_descendants(os.getpid())
+    _end_descendants()
     remove_tree(root)
     if status:
         sys.exit(f"The supervisor {processes.describe_exit(status)}.")
+
+
+def _end_descendants() -> None:
+    """One search can miss the child of a process that is just dying. Only having no child at all is proof."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            processes.kill_descendants(os.getpid())
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(0.005)
