@@ -70,6 +70,7 @@ class IsolatedInstaller:
         ours = {
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_NO_CACHE_DIR": "1",
+            "UV_COMPILE_BYTECODE": "1",  # No sandbox can write bytecode later, since the packages are read-only.
             "NETRC": str(work / "netrc"),
             SHARED_PACKAGES: str(self._present),
         }
