@@ -132,6 +132,14 @@ async def test_a_failure_to_connect_is_told_apart_from_a_refusal(site, resolver)
             assert f"502 {address} is allowed, but could not be reached" in await everything(await send(head(f"CONNECT {address}")))  # fmt: skip
 
 
+async def test_a_fault_in_the_host_ends_only_one_request(site, resolver, caplog):
+    resolver.answers["b.ok.test"] = []  # With no answer left, the lookup raises IndexError.
+    async with proxy_for(site) as send:
+        assert (await everything(await send(head("CONNECT b.ok.test:PORT")))).startswith("HTTP/1.1 500")
+        assert (await everything(await send(GET))).endswith("hello")
+    assert "IndexError" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "status"),
     [("\x16\x03\x01\r\n\r\n", 400), (head("GET /"), 400), ("GET / HTTP/1.1\r\nX: " + "x" * 2**18, 431), ("GET", 408)],

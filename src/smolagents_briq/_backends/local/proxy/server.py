@@ -77,6 +77,9 @@ class Proxy:
                 await _finish(client, error)
             except relay.CONNECTION_ERRORS:
                 pass
+            except Exception:  # Such as no thread for a lookup. It must not end the other connections.
+                logger.exception("Sandbox %s: the proxy failed to carry a request", self._label)
+                await _finish(client, ProxyError(500, "The sandbox's proxy failed. The host's log says why."))
             else:
                 await _finish(client, None)
             finally:
