@@ -69,6 +69,6 @@ def cold_install():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
-        for isolation in ["bubblewrap"]:
+        for isolation in ("bubblewrap", "landlock"):
             cached_start(isolation)
     cold_install()
