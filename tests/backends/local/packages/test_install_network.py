@@ -194,8 +194,8 @@ def test_an_install_has_a_deadline(stalled_index, cache):
 
 
 @pytest.mark.anyio
-@EACH_ISOLATION
-async def test_a_cancelled_start_leaves_no_installer(stalled_index, cache, isolation):
+@pytest.mark.parametrize(("anyio_backend", "isolation"), [("asyncio", "bubblewrap"), ("trio", "landlock")])
+async def test_a_cancelled_start_leaves_no_installer(stalled_index, cache, anyio_backend, isolation):
     executor = AsyncBriqExecutor(["acme"], backend=backend(isolation))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(executor.start)

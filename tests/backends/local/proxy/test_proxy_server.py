@@ -11,6 +11,7 @@ import pytest
 
 from smolagents_briq._backends.local.proxy import relay, server
 from smolagents_briq._backends.local.proxy.allowlist import Allowlist
+from smolagents_briq._backends.local.proxy.gateway import Gateway
 from support.helpers import PATIENCE, until
 from support.web import Site, substituted_resolver
 
@@ -210,6 +211,17 @@ async def test_what_a_server_does_not_read_is_not_piled_up_in_the_host():
                 sent += 1
         done.set()
     assert sent < 100
+
+
+@pytest.mark.parametrize("is_closed_first", [True, False])
+async def test_the_gateway_of_a_sandbox_that_never_started_keeps_no_socket(is_closed_first):
+    gateway = Gateway(Allowlist(["a.test"]), "box", [])
+    if is_closed_first:
+        gateway.close()
+    with anyio.fail_after(PATIENCE):
+        await gateway.serve()
+    gateway.close()
+    assert gateway.guest_end.fileno() == -1
 
 
 async def test_cancelling_the_proxy_closes_both_ends():
