@@ -213,7 +213,8 @@ def test_rich_values_have_limits(rich, value, limit):
 
 
 def test_values_going_in_have_a_limit(rich):
-    for variables in ({"a": np.zeros(2 * 10**6)}, {"a": np.zeros(10**6), "b": np.ones(10**6)}):
+    unread = {"a": [0.123456789] * 2 * 10**6 + [object()]}
+    for variables in (unread, {"a": np.zeros(2 * 10**6)}, {"a": np.zeros(10**6), "b": np.ones(10**6)}):
         with pytest.raises(ValueError, match="transfer_bytes"):
             rich.send_variables(variables)
 

@@ -158,6 +158,13 @@ def test_an_exception_keeps_only_the_attributes_that_its_text_shows(hosting):
         hosting("error.url")
 
 
+def test_exceptions_that_keep_their_data_out_of_sight_cross_too(hosting, tmp_path):
+    hosting.send_tools({"host": Host(lambda x: Hit() if x else (tmp_path / "absent").read_text())})
+    caught = hosting("import pydantic\ntry: host(1)\nexcept pydantic.ValidationError as e: r = str(e)\nr").output
+    assert "4 validation errors for Hit" in caught
+    assert hosting("try: host()\nexcept OSError as e: r = e.errno, e.filename[-6:]\nr").output == "(2, 'absent')"
+
+
 def test_an_exception_does_not_import_a_file_of_the_working_folder(hosting):
     def fail(x):
         raise type("Custom", (KeyError,), {"__module__": "application"})("k")
@@ -252,6 +259,10 @@ def test_the_fields_of_a_result_are_attributes_and_keys(hosting):
     assert (
         hosting("page.extra.span._asdict(), json.dumps(page.extra)").output
         == """({'index': 1, 'count': 2}, '{"span": [1, 2]}')"""
+    )
+    hosting(
+        "import multiprocessing, operator\nwith multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "    assert pool.map(operator.attrgetter('span.index'), [hit]) == [3]"
     )
     answer = hosting("final_answer(page)").output
     assert type(answer) is dict and answer["extra"] == {"span": (1, 2)} and "private" not in str(answer)

@@ -408,6 +408,21 @@ def test_a_tools_traceback_shows_its_source(executor):
         executor("scale(6)")
 
 
+class Unavailable(Exception):
+    pass
+
+
+class Failing(Scale):
+    def forward(self, x):
+        raise Unavailable(x)
+
+
+def test_a_tools_own_exception_names_no_module_of_ours(executor):
+    executor.send_tools({"scale": Failing()})
+    with pytest.raises(CodeError, match=r"\nUnavailable: 5"):
+        executor("scale(5)")
+
+
 def test_every_default_tool_is_built_or_refused(make_backend, monkeypatch):
     keys = {"SERPAPI_API_KEY": "serp-secret", "BRAVE_API_KEY": "brave-secret"}
     for name, value in keys.items():

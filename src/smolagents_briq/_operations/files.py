@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
@@ -25,6 +24,8 @@ T = TypeVar("T")
 Source = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes]
 SandboxPath = str | os.PathLike[str]
 HostPath = str | os.PathLike[str]
+
+_SMALL_BYTES = 2**16
 
 
 async def upload(session: Session, source: Source, path: SandboxPath) -> None:
@@ -152,10 +153,7 @@ def _pack_source(source: Source, limit: int, needs_folder: bool) -> Iterator[Buf
     if needs_folder and not (isinstance(source, os.PathLike) and os.path.isdir(source)):
         raise CannotPack("a file needs a name of its own there, and not only that of a folder")
     if isinstance(source, os.PathLike):
-        if data := _read_if_virtual(source, limit):
-            return _pack_bytes(data)
-        root = Path(source).resolve()
-        return pack(scan(root, limit), lambda path: open(root / path, "rb"))
+        return _pack_path(Path(source), limit)
     if isinstance(source, bytes | bytearray | memoryview):
         check_size(memoryview(source).nbytes, limit)
         return _pack_bytes(bytes(source))
@@ -167,17 +165,17 @@ def _pack_source(source: Source, limit: int, needs_folder: bool) -> Iterator[Buf
     return _pack_bytes(_read_to_end(source, limit))
 
 
-def _pack_bytes(data: bytes) -> Iterator[Buffer]:
-    return pack([Entry("", "file", len(data))], lambda _: io.BytesIO(data))
+def _pack_path(source: Path, limit: int) -> Iterator[Buffer]:
+    root = source.resolve(strict=True)
+    entries = scan(root, limit)
+    if entries[0].kind != "folder" and entries[0].size <= _SMALL_BYTES:
+        with open(root, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
+            return _pack_bytes(_read_to_end(file, limit), entries[0].kind)
+    return pack(entries, lambda path: open(root / path, "rb"))
 
 
-def _read_if_virtual(path: os.PathLike[str], limit: int) -> bytes:
-    """A file such as those in /proc has contents, although its size is zero."""
-    status = os.stat(path)
-    if status.st_size or not stat.S_ISREG(status.st_mode):
-        return b""
-    with open(path, "rb") as file:
-        return _read_to_end(file, limit)
+def _pack_bytes(data: bytes, kind: str = "file") -> Iterator[Buffer]:
+    return pack([Entry("", kind, len(data))], lambda _: io.BytesIO(data))
 
 
 def _read_to_end(file: IO[bytes], limit: int) -> bytes:

@@ -15,11 +15,12 @@ def describe(error: BaseException, message: str) -> dict[str, Any]:
     def is_shown(value: object) -> bool:
         return type(value) in (str, int) and str(value) in message
 
+    attributes = {**vars(error), "filename": getattr(error, "filename", None)}  # OSError keeps that in a slot.
     return {
         "classes": [[kind.__module__, kind.__name__] for kind in type(error).__mro__],
         "message": message,
         "args": list(error.args) if error.args and all(map(is_shown, error.args)) else [message],
-        "attributes": {name: value for name, value in vars(error).items() if is_shown(value)},
+        "attributes": {name: value for name, value in attributes.items() if is_shown(value)},
     }
 
 
@@ -27,7 +28,7 @@ def rebuild(classes: list[list[str]], message: str, args: list[Any], attributes:
     """An exception with the same name and text, which each of its classes that exists here will catch."""
     name = classes[0][1]
     bases = [kind for module, each in classes if (kind := _find_class(module, each))]
-    if classes[0][0] == "builtins" and bases and bases[0].__name__ == name:
+    if classes[0][0] == "builtins" and not attributes and bases and bases[0].__name__ == name:
         with suppress(TypeError):  # Some need arguments that did not travel, as UnicodeDecodeError does.
             if str(error := bases[0](*args)) == message:
                 return error
@@ -51,8 +52,15 @@ def _stand_in(
         "__repr__": lambda _: f"{name}({message!r})",
         "__getattr__": refuse_attribute,
     }
-    error: Exception = type(name, tuple(bases), members)(*args)
-    vars(error).update(attributes)
+    kind: Any = type(name, tuple(bases), members)
+    if hasattr(kind, "from_exception_data"):  # pydantic's ValidationError can be made in no other way.
+        fault = sys.modules["pydantic_core"].PydanticCustomError("host_tool", message)
+        error: Exception = kind.from_exception_data(name, [{"type": fault, "input": None}])
+    else:
+        error = kind(*args)
+    for attribute, value in attributes.items():
+        with suppress(AttributeError):  # The class may compute it.
+            setattr(error, attribute, value)
     return error
 
 

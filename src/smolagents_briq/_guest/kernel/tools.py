@@ -74,11 +74,11 @@ class Tools:
         if kind == "class":
             tool = _instantiate(_load(digest, definition), attributes)
         elif kind == "host":
-            tool = _FunctionTool(functools.partial(self._host.call, definition["name"]), attributes)
+            tool = FunctionTool(functools.partial(self._host.call, definition["name"]), attributes)
         elif kind == "function":
-            tool = _FunctionTool(_load(digest, definition), attributes)
+            tool = FunctionTool(_load(digest, definition), attributes)
         else:  # called directly, so that a dict with the one key "answer" is the answer, and not the arguments
-            tool = _FunctionTool(_stock_answer, attributes).forward
+            tool = FunctionTool(_stock_answer, attributes).forward
         is_answer = definition.get("name", "final_answer") == "final_answer"
         self._built[digest] = self._answers.wrap(tool) if is_answer else tool
         return tool
@@ -106,7 +106,7 @@ def _version_of(distribution: str, module: str) -> str | None:
     return None
 
 
-class _FunctionTool:
+class FunctionTool:
     """Does what smolagents' `Tool` does for a function, without the second that importing it takes."""
 
     def __init__(self, function: Callable[..., Any], attributes: dict[str, Any]) -> None:
@@ -118,7 +118,7 @@ class _FunctionTool:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and isinstance(args[0], dict):
             (only,) = args
-            if only.keys() <= self._inputs and (only or not self._inputs):
+            if set(only) <= self._inputs and (only or not self._inputs):
                 return self.forward(**only)
         return self.forward(*args, **kwargs)
 

@@ -16,6 +16,7 @@ from ..._wire.parsing import printable
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _ACTION_FILE = re.compile(r'[^"]*/actions/action_(\d+)\.py')
 _ACTION_IN_TEXT = re.compile(f'File "{_ACTION_FILE.pattern}"')
+_OUR_MODULE = re.compile(r"\b(_tool_[0-9a-f]{32}|_briq(\.[a-z_]+)+)\.(?=\w)")  # before the name of a class
 
 
 class _Source:
@@ -45,7 +46,7 @@ def describe(error: BaseException) -> str:
             linked = [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())]
             parts += [other for other in linked if other is not None]
         text = _ACTION_IN_TEXT.sub(r'File "<action \1>"', "".join(report.format()))
-        return printable(text.rstrip())
+        return printable(_OUR_MODULE.sub("", text).rstrip())
     except BaseException:  # an exception can be made to resist being described
         return printable(type(error).__name__)
 

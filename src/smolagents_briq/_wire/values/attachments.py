@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from ..parsing import Buffer, Malformed, dump_json_in_pieces, expect, parse_json
+from ..parsing import Buffer, Malformed, dump_json, dump_json_in_pieces, expect, parse_json
 from .format import MAX_COLUMNS, Allowance, TooLarge
 
 _OVERSHOOT = 100_000  # An answer that is over by fewer characters is encoded, so that its exact size can be told.
+_LONG_LIST = 100_000
+_SAMPLE_STEP = 1000
 _MAX_GROWTH = 8  # how many times the size limit the nulls in a value may take in memory
 
 
@@ -39,7 +41,17 @@ class Writer(abc.ABC):
 
     def items(self, values: Any) -> list[Any]:
         self.count_chars(2 * len(values))  # Each item takes a character and a comma.
+        if type(values) is list and len(values) > _LONG_LIST:
+            self._check_numbers(values)
         return [self.child(index, value) for index, value in enumerate(values)]
+
+    def _check_numbers(self, values: list[Any]) -> None:
+        """Measuring a long list of numbers is costly, so it is done only if a sample says that it will not fit."""
+        if _SAMPLE_STEP * _chars_of_numbers(values[::_SAMPLE_STEP]) > self.allowance.size - self._size:
+            chars = 0
+            for start in range(0, len(values), _LONG_LIST):
+                chars += _chars_of_numbers(values[start : start + _LONG_LIST])
+                self.check_size(chars)
 
     def attach(self, data: Buffer) -> int:
         self.reserve(len(data))
@@ -105,6 +117,11 @@ class Writer(abc.ABC):
                 f"makes {self._pixels:,} pixels, over the limit of {self.allowance.pixels:,} "
                 "(image_pixels). Use a smaller image."
             )
+
+
+def _chars_of_numbers(values: list[Any]) -> int:
+    numbers = [each for each in values if type(each) is float or (type(each) is int and each.bit_length() <= 64)]
+    return len(dump_json(numbers)) - len("[]")
 
 
 class Reader(abc.ABC):
