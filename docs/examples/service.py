@@ -1,25 +1,26 @@
-"""An agent service: a warm pool, an answer or a stream of steps, and chats that keep their sandbox.
+"""An agent service: a warm pool, an answer or a stream of steps, and chats that any worker can take.
 
     pip install fastapi uvicorn
-    python docs/examples/service.py [--port 8000] [--model ID]
+    uvicorn --app-dir docs/examples --factory service:from_environment --workers 2 --timeout-graceful-shutdown 5
     curl localhost:8000/run --json '{"task": "final_answer(6 * 7)"}'
 
-Without --model, a task is taken as the code of its own steps, separated by lines of `---`.
+MODEL names a model on Hugging Face, and CHATS the SQLite file. With BRIQ_API_KEY, the sandboxes are briq's.
+Without MODEL, a task is taken as the code of its own steps, separated by lines of `---`.
 There is no authentication here: put yours in front.
 """
 
-import argparse
+import gc
 import json
+import logging
 import os
-import secrets
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated
 
 import anyio
-import uvicorn
+from chats import Chats, Conflict, NoSuchChat
 from fastapi import Body, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import AfterValidator
 from smolagents import ActionStep, AgentError, CodeAgent, FinalAnswerStep, InferenceClientModel, Model
 
 from smolagents_briq import (
@@ -35,11 +36,21 @@ from smolagents_briq import (
 )
 from smolagents_briq.testing import ScriptedModel
 
+
+def check_relative(path):
+    if {"", ".."} & set(path.split("/")):
+        raise ValueError("The path must lead to a file inside the chat's folder.")
+    return path
+
+
 Task = Annotated[str, Body(embed=True)]
+FilePath = Annotated[str, AfterValidator(check_relative)]
 STATUS = {
     PoolTimeout: 503,
     TimeoutError: 504,
+    NoSuchChat: 404,
     FileNotFoundError: 404,
+    Conflict: 409,
     ValueError: 400,
     ExecutorError: 502,
     AgentError: 502,
@@ -80,24 +91,28 @@ class CancelOnDisconnect:
                 tasks.cancel_scope.cancel()
 
 
-@dataclass
-class Chat:
-    executor: AsyncBriqExecutor
-    agent: CodeAgent
-    expiry: anyio.CancelScope  # whose deadline evicts the chat
-    turn: anyio.Lock = field(default_factory=anyio.Lock)
+async def until_the_response_is_sent():
+    """Holds a lease for a handler, which takes it only once the request has been validated."""
+    async with AsyncExitStack() as stack:
+        yield stack
 
 
-def create_app(model, backend, *, warm=2, limit=5, deadline=120, patience=10, idle=300):
-    """`deadline` is for a request, `patience` for a free sandbox, and `idle` for a chat; all in seconds."""
-    pool = ExecutorPool(lambda: AsyncBriqExecutor(backend=backend, recover=True), warm=warm, limit=limit)
-    chats = {}
+Held = Annotated[AsyncExitStack, Depends(until_the_response_is_sent)]
+
+
+def create_app(model, backend, database="chats.db", *, warm=2, limit=5, deadline=120, patience=10):
+    """`deadline` is for a request's work, and `patience` for a free sandbox; both in seconds."""
+    pool = ExecutorPool(
+        lambda: AsyncBriqExecutor(backend=backend, recover=True), warm=warm, limit=limit, prepare=announce
+    )
+    chats = Chats(database)
+    prompts = CodeAgent(tools=[], model=model).prompt_templates  # Parsing them is slow, so it is done once.
 
     @asynccontextmanager
     async def lifespan(app):
-        async with pool, anyio.create_task_group() as app.state.chat_holders:
+        gc.freeze()  # A collection stops every thread, and need not look through the imported modules again.
+        async with pool:
             yield
-            app.state.chat_holders.cancel_scope.cancel()
 
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(CancelOnDisconnect)
@@ -108,83 +123,85 @@ def create_app(model, backend, *, warm=2, limit=5, deadline=120, patience=10, id
 
         app.add_exception_handler(kind, explain)
 
-    async def new_agent(executor):
-        # Making one parses its prompts, which would hold up the event loop.
-        options = {"tools": [], "model": model, "executor": executor.blocking, "verbosity_level": -1}
-        return await anyio.to_thread.run_sync(lambda: CodeAgent(**options))
+    async def lease(held, snapshot=None):
+        executor = await held.enter_async_context(pool.lease(patience))
+        if snapshot:
+            await executor.restore(snapshot)
+        return executor
 
-    async def leased_agent():
-        async with pool.lease(patience) as executor:
-            yield await new_agent(executor)
+    async def new_agent(executor):
+        # Making one compiles its prompt, which would hold up the event loop.
+        options = {"model": model, "prompt_templates": prompts, "executor": executor.blocking}
+        return await anyio.to_thread.run_sync(lambda: CodeAgent(tools=[], verbosity_level=-1, **options))
+
+    async def save(chat, executor):
+        chat.snapshot = (await executor.snapshot()).data
+        await chats.save(chat)
 
     @app.post("/run")
-    async def run(task: Task, agent: Annotated[CodeAgent, Depends(leased_agent)]):
+    async def run(task: Task, held: Held):
+        agent = await new_agent(await lease(held))
         with anyio.fail_after(deadline):
             return {"answer": str(await run_agent(agent, task))}
 
     @app.post("/stream")
-    async def stream(task: Task, agent: Annotated[CodeAgent, Depends(leased_agent)]):
-        return StreamingResponse(
-            steps_of(agent, task, anyio.current_time() + deadline), media_type="text/event-stream"
-        )
+    async def stream(task: Task, held: Held):
+        events = steps_of(await new_agent(await lease(held)), task, anyio.current_time() + deadline)
+        return StreamingResponse(events, media_type="text/event-stream")
 
     @app.get("/stats")
     async def stats():
         return pool.stats()._asdict()
 
-    async def hold_chat(id, *, task_status):
-        async with pool.lease(patience) as executor:
-            with anyio.move_on_after(idle) as expiry:
-                chats[id] = Chat(executor, await new_agent(executor), expiry)
-                task_status.started()
-                await anyio.sleep_forever()
-            chats.pop(id, None)
-
     @app.post("/chats")
     async def open_chat():
-        id = secrets.token_urlsafe()
-        await app.state.chat_holders.start(hold_chat, id)
-        return {"id": id}
-
-    async def chat_in_use(id: str):
-        if id not in chats:
-            raise HTTPException(404, "There is no such chat, or it was idle for too long.")
-        chat = chats[id]
-        async with chat.turn:
-            chat.expiry.deadline = anyio.current_time() + deadline + idle
-            try:
-                yield chat
-            finally:
-                chat.expiry.deadline = anyio.current_time() + idle
-
-    in_use = Annotated[Chat, Depends(chat_in_use)]
+        return {"id": await chats.create()}
 
     @app.post("/chats/{id}/turns")
-    async def take_turn(task: Task, chat: in_use):
+    async def take_turn(id: str, task: Task, held: Held):
+        chat = await chats.load(id)
+        executor = await lease(held, chat.snapshot)
+        agent = await new_agent(executor)
+        agent.memory.steps = chat.steps
         with anyio.fail_after(deadline):
-            return {"answer": str(await run_agent(chat.agent, task, reset=False))}
+            answer = await run_agent(agent, task, reset=False)
+        await save(chat, executor)
+        return {"answer": str(answer)}
 
     @app.put("/chats/{id}/files/{path:path}", status_code=204)
-    async def upload(path: str, request: Request, chat: in_use):
+    async def upload(id: str, path: FilePath, request: Request, held: Held):
+        chat, data = await chats.load(id), bytearray()
         with anyio.fail_after(deadline):
-            data = bytearray()
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > Limits().transfer_bytes:
                     raise HTTPException(413)
-            await chat.executor.upload(data, path)
+        executor = await lease(held, chat.snapshot)
+        await executor.upload(data, path)
+        await save(chat, executor)
 
     @app.get("/chats/{id}/files/{path:path}")
-    async def download(path: str, chat: in_use):
-        with anyio.fail_after(deadline):
-            return Response(await chat.executor.download(path), media_type="application/octet-stream")
+    async def download(id: str, path: FilePath, held: Held):
+        executor = await lease(held, (await chats.load(id)).snapshot)
+        return Response(await executor.download(path), media_type="application/octet-stream")
 
     @app.delete("/chats/{id}", status_code=204)
     async def close_chat(id: str):
-        with suppress(KeyError):
-            chats.pop(id).expiry.cancel()
+        await chats.delete(id)
 
     return app
+
+
+def from_environment():
+    model = InferenceClientModel(os.environ["MODEL"]) if "MODEL" in os.environ else TaskAsCode()
+    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto")
+    return create_app(model, backend, os.environ.get("CHATS", "chats.db"))
+
+
+async def announce(executor):
+    """The pool calls this before a sandbox counts as warm. Slow imports and shared data belong here too."""
+    place = getattr(executor.sandbox, "isolation", "briq")
+    logging.getLogger("uvicorn.error").info("Sandbox %s is ready, under %s.", executor.sandbox.id, place)
 
 
 async def steps_of(agent, task, deadline):
@@ -211,13 +228,3 @@ def sse(event, **data):
 
 def describe(error):
     return str(error) or "The request's deadline has passed."
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--model", help="a model's id on Hugging Face")
-    arguments = parser.parse_args()
-    model = InferenceClientModel(arguments.model) if arguments.model else TaskAsCode()
-    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto")
-    uvicorn.run(create_app(model, backend), port=arguments.port, timeout_graceful_shutdown=5)
