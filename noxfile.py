@@ -97,5 +97,6 @@ def bench(session):
     """All of benchmarks/, or those named."""
     install(session, "test", "bench")
     session.run("python", "-m", "compileall", "-q", "src")
-    for name in session.posargs or ["latency", "footprint", "install", "throughput", "folders", "service_load"]:
+    everything = ["latency", "starts", "footprint", "install", "throughput", "folders", "service_load"]
+    for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py", env={"PYTHONPATH": "tests:docs/examples"})

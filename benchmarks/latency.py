@@ -75,7 +75,7 @@ def steady():
             10,
             burst=5,
         )
-        goal("local / floor", times[LOCAL] / times[FLOOR], at_most=1.25)
+        goal("local / floor", times[LOCAL] / times[FLOOR], at_most=0.35)
         goal("briq / (floor + one exec)", times[BRIQ] / (times[FLOOR] + times[empty]), at_most=0.9)
         goal("briq / Docker path", times[BRIQ] / times[DOCKER], at_most=1)
         runs = {
@@ -120,7 +120,11 @@ async def warm_lease(name, backend, limit):
                     actions.append(time.perf_counter() - started)
     lease, action = statistics.median(leases), statistics.median(actions)
     refill = "while the pool refills" if limit > 1 else "with no refill"
-    goal(f"{name}, {refill}: {lease * 1e3:.1f} ms / {action * 1e3:.1f} ms", lease / action, at_most=2)
+    goal(
+        f"{name}, {refill}: {lease * 1e3:.1f} ms / {action * 1e3:.1f} ms",
+        lease / action,
+        at_most=1.2 if name == BRIQ_50 else 2,
+    )
 
 
 if __name__ == "__main__":

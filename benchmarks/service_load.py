@@ -2,14 +2,18 @@
 
 import contextlib
 import gc
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
+import tarfile
+import tempfile
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import anyio
 import httpx
@@ -22,6 +26,8 @@ TASKS = {
 ABANDONED = {"kernels": "x = 1\n---\nimport time; time.sleep(60)", "no kernels": "echo 1\n---\nspin"}
 BLOCKING_EVENTS = {"open", "subprocess.Popen", "time.sleep", "socket.connect", "os.listdir", "os.scandir", "import"}
 TICK = 0.002
+ROOT = Path(__file__).resolve().parents[1]
+RELEASE_0_2_0 = "08cf6c9"
 
 
 async def watch_stalls(stalls):
@@ -47,7 +53,11 @@ async def serve(kind, descriptor):
 
     from smolagents_briq import BriqBackend
     from support.fake_briq import Cloud, ProcessMachine
-    from support.memory_machine import MemoryMachine
+
+    if kind == "kernels":
+        machine = ProcessMachine
+    else:
+        from support.memory_machine import MemoryMachine as machine
 
     def audit(event, arguments):
         if event in BLOCKING_EVENTS and threading.current_thread() is threading.main_thread():
@@ -62,7 +72,7 @@ async def serve(kind, descriptor):
         ours = [thread for thread in threading.enumerate() if thread.name == "smolagents-briq"]
         return len(cloud.machines), len(ours), len(os.listdir("/proc/self/fd"))
 
-    cloud, stalls, blocking = Cloud(ProcessMachine if kind == "kernels" else MemoryMachine), [0], []
+    cloud, stalls, blocking = Cloud(machine), [0], []
     collections = []  # the garbage collector's, each of which stops every thread
     app = service.create_app(
         service.TaskAsCode(), BriqBackend(client=cloud.client()), warm=4, limit=20, patience=600
@@ -99,7 +109,19 @@ async def request(client, kind, number, times):
     times.append(time.perf_counter() - started)
 
 
-async def load(kind, runs):
+@contextlib.contextmanager
+def checkout(commit):
+    """The library and its example service as they were, from this repository's history."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        subprocess.run([sys.executable, "-m", "compileall", "-q", f"{folder}/src"], check=True)
+        yield Path(folder)
+
+
+async def load(kind, runs, tree=ROOT):
+    """Print how the service in that tree fared, and return its runs a second."""
+
     def start(*arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return stack.enter_context(subprocess.Popen([sys.executable, __file__, *arguments], **pipes, **options))
@@ -109,7 +131,9 @@ async def load(kind, runs):
             await request(client, kind, number, times)
 
     with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
-        server = start("serve", kind, str(listener.fileno()), pass_fds=[listener.fileno()])
+        env = {**os.environ, "PYTHONPATH": f"{tree}/src:{tree}/docs/examples:{ROOT}/tests"}
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = start("serve", kind, str(listener.fileno()), pass_fds=[listener.fileno()], env=env, cwd=folder)
         url, numbers, times = f"http://127.0.0.1:{listener.getsockname()[1]}", iter(range(runs)), []
         async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
             for number in (0, 2):
@@ -122,7 +146,8 @@ async def load(kind, runs):
                     tasks.start_soon(worker)
             seconds = time.perf_counter() - started
         idle_stall, report = float(idler.communicate()[0]), json.loads(server.communicate()[0])
-    print(f"\nThe service on the briq stand-in at 0 ms a request, with {kind}: {runs} runs")
+    version = "The service" if tree == ROOT else "0.2.0's service"
+    print(f"\n{version} on the briq stand-in at 0 ms a request, with {kind}: {runs} runs")
     print(f"  {runs / seconds:.1f} runs/s; p50 {percentile(times, 50):.2f} s, p99 {percentile(times, 99):.2f} s")
     print(f"  the longest garbage collection took {report['gc'] * 1e3:.0f} ms of CPU")
     goal(
@@ -135,6 +160,7 @@ async def load(kind, runs):
     )
     for name, count in zip(("sandboxes", "threads", "descriptors"), report["left"], strict=True):
         goal(f"{name} left", count, at_most=0)
+    return runs / seconds
 
 
 if __name__ == "__main__":
@@ -144,5 +170,9 @@ if __name__ == "__main__":
         case ["serve", kind, descriptor]:
             anyio.run(serve, kind, int(descriptor))
         case _:
-            anyio.run(load, "kernels", 100)
+            with checkout(RELEASE_0_2_0) as old_tree:
+                old, new, newer, older = (
+                    anyio.run(load, "kernels", 60, tree) for tree in (old_tree, ROOT, ROOT, old_tree)
+                )
+            goal("runs a second / 0.2.0's", (new + newer) / (old + older), at_least=1.5)
             anyio.run(load, "no kernels", 1000)
