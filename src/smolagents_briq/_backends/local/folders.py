@@ -37,6 +37,11 @@ def confirm_unchanged(folder: str) -> None:
         raise SetupError(f"{folder} has been removed, or replaced by a link, since the LocalBackend was made.")
 
 
+def follows_link_in(path: Folder, workdir: str) -> bool:
+    """Whether the way to the path goes through a link that the code could have made."""
+    return any(step.parent.is_relative_to(workdir) and step.is_symlink() for step in _steps(path))
+
+
 def _check_folder(argument: str, folder: object) -> str:
     if not isinstance(folder, str | os.PathLike) or not isinstance(path := os.fspath(folder), str):
         raise TypeError(f"{argument} must be a str or a Path, not {folder!r}")

@@ -186,6 +186,18 @@ def test_a_build_cannot_bring_a_folder_of_the_hosts_into_the_sandbox(index, tmp_
     assert not [path for path in (cache / "entries").iterdir() if path.is_symlink()]
 
 
+def test_the_code_cannot_steer_what_is_copied_from_a_workdir(tmp_path):
+    (work := tmp_path / "project/work").mkdir(parents=True)
+    wheel, private = make_wheel(work, "mine", "mine"), make_wheel(tmp_path, "private", "private")
+    with BriqExecutor([wheel], backend=backend(workdir=work)) as executor:
+        executor(f"import mine, os; os.symlink({str(tmp_path)!r}, 'dist')")
+        for source in (wheel, work, work.parent):
+            with pytest.raises(SetupError, match="shares files with the workdir"):
+                executor.install_packages([source])
+    with pytest.raises(SetupError, match="reached by a link in the workdir"):
+        BriqExecutor([work / "dist" / private.name], backend=backend(workdir=work))
+
+
 def test_an_install_has_a_deadline(stalled_index, cache):
     with BriqExecutor(backend=backend(), limits=Limits(install_timeout=2)) as executor:
         with pytest.raises(SetupError, match=r"did not finish in 2 s.*install_timeout"):

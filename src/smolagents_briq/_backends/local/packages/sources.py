@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...protocol import ARCHIVE_SUFFIXES, PackagesUnavailable
+from ..folders import follows_link_in
 
 _REQUIREMENT = re.compile(
     r"(?:[\w.-]+\s*(?P<leading_extras>\[[^\]]*\])?\s*@\s*(?=file:))?(?P<place>.+?)(?P<extras>\[[\w\s,.-]*\])?"
@@ -30,6 +31,20 @@ class Source:
     @property
     def is_wheel(self) -> bool:
         return self.path.suffix == ".whl"
+
+    def check_against(self, workdir: str, has_code_run: bool) -> None:
+        """Raise `PackagesUnavailable` if the code could make us copy other files of the host's."""
+        if follows_link_in(self.path, workdir):
+            raise PackagesUnavailable(
+                f"{self.path} is reached by a link in the workdir, which the code could have made. Name "
+                "the real path."
+            )
+        real = self.path.resolve()
+        if has_code_run and (real.is_relative_to(workdir) or Path(workdir).is_relative_to(real)):
+            raise PackagesUnavailable(
+                f"{self.path} shares files with the workdir, where the code could change them as they are copied. "
+                "Name it in additional_imports, which is installed before any code runs."
+            )
 
     def fingerprint(self, max_bytes: int) -> list[object]:
         """A value that changes when any file does. Raises `PackagesUnavailable` if this is not fit to be copied."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -56,6 +57,8 @@ class PackageView:
         self.variables = {SHARED_PACKAGES: str(self._current)}
         self._installer = IsolatedInstaller(isolation, plan.interpreter, plan.memory_mb, index, self._current)
         self._met: set[tuple[str, str]] = set()  # the needs that the current entry is known to meet
+        self._workdirs = plan.writable
+        self._has_code_run = False
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -82,6 +85,9 @@ class PackageView:
             if self._is_closed:
                 raise PackagesUnavailable("The executor was closed.")
             order, for_guest = _divide(needs)
+            for source, workdir in itertools.product(order.sources, self._workdirs):
+                source.check_against(workdir, self._has_code_run)
+            self._has_code_run = True  # Only set-up's call comes before the first kernel.
             try:
                 fingerprints = [source.fingerprint(limits.transfer_bytes) for source in order.sources]
                 if order.sources or not self._met.issuperset(order.needs):
