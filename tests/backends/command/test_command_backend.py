@@ -1,6 +1,7 @@
 """`CommandBackend` behind commands that stay on this machine. The `executor` fixture runs the contract on it too."""
 
 import os
+import re
 import shlex
 import signal
 import sys
@@ -22,7 +23,7 @@ from smolagents_briq import (
     _cli,
 )
 from support.fake_briq import COVERAGE
-from support.helpers import installer_variables, run_script, until
+from support.helpers import installer_variables, require_isolation, run_script, until
 
 START_A_DAEMON = "import subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
 
@@ -178,6 +179,12 @@ def test_what_is_missing_is_installed(here, tmp_path):
             executor("import sys, jupyter_client; jupyter_client.__file__.startswith(sys.prefix)").output == "True"
         )
     assert not list(packages.glob("jupyter_client*"))
+
+
+def test_the_check_command_says_which_isolation_it_got(capsys):
+    require_isolation("landlock")
+    assert _cli.main(["check", "--isolation", "auto"]) == 0
+    assert re.search(r"isolation in use is (bubblewrap|landlock)", capsys.readouterr().out)
 
 
 def test_the_check_command_takes_a_command_or_an_isolation(capsys):
