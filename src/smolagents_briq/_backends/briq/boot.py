@@ -14,6 +14,8 @@ import subprocess
 import sys
 import time
 
+RELAY = "guest/_backends/briq/relay.py"
+
 
 def main(name: str, files: "dict[str, str]", message: str) -> None:
     if sys.version_info[:2] < (3, 10):  # noqa: UP036 (this is the image's Python)
@@ -27,7 +29,7 @@ def main(name: str, files: "dict[str, str]", message: str) -> None:
         time.sleep(0.02)  # another boot holds the lock, and is about to listen
     print(json.dumps([home, sys.executable]), flush=True)
     try:
-        runpy.run_path("relay.pyc")["send"](0, base64.b64decode(message))
+        runpy.run_path(RELAY + "c")["send"](0, base64.b64decode(message))
     except SystemExit:
         with open("supervisor.log", errors="replace") as log:
             sys.exit("The supervisor did not start:\n" + log.read()[-4000:])
@@ -48,7 +50,7 @@ def _start_supervisor(files: "dict[str, str]", work: str) -> bool:
             os.makedirs(os.path.dirname("guest/" + path), exist_ok=True)
             with open("guest/" + path, "w", encoding="utf-8") as file:
                 file.write(source)
-        py_compile.compile(os.path.abspath("guest/_backends/briq/relay.py"), "relay.pyc", doraise=True)
+        py_compile.compile(os.path.abspath(RELAY), RELAY + "c", doraise=True)
         if os.path.exists("supervisor"):
             os.unlink("supervisor")
         listener.bind("supervisor")

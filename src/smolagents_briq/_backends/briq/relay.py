@@ -68,7 +68,7 @@ def _collect(number: int, parts: int) -> bytes:
 
 
 if __name__ == "__main__":
-    posix.chdir(__file__.rpartition("/")[0])  # a socket's path must be short
+    posix.chdir(__file__.rpartition("/guest/")[0])  # a socket's path must be short
     number, argument = map(int, sys.argv[2:])
     if sys.argv[1] == "read":
         _read(number, argument)

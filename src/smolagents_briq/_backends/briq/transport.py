@@ -89,7 +89,7 @@ class BriqLink:
     async def _relay(
         self, remote: RemoteSandbox, verb: str, argument: int, timer: Timer, stdin: str | None = None
     ) -> str:
-        relay = f"{self._home}/relay.pyc"
+        relay = f"{self._home}/guest/_backends/briq/relay.pyc"
         command = [self._python, "-I", "-S", relay, verb, str(self._number), str(argument)]
         result = await self._exec(remote, command, stdin, timer)
         if result.exit_code == NOT_LISTENING:
