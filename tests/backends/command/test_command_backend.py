@@ -23,7 +23,7 @@ from smolagents_briq import (
     _cli,
 )
 from support.fake_briq import COVERAGE
-from support.helpers import installer_variables, require_isolation, run_script, until
+from support.helpers import installer_variables, require_isolation, run_script, until, wait_until
 
 START_A_DAEMON = "import subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
 
@@ -93,13 +93,13 @@ def test_a_guest_that_fails_is_quoted_without_its_secrets(here, tmp_path):
 
 def test_a_command_that_waits_for_a_password_is_quoted_and_ended(here, tmp_path):
     command = shell(
-        f"trap '' TERM; printf Password: >&2; sleep 60 & echo $! >{tmp_path}/pid; cat >{tmp_path}/heard"
+        f"trap '' TERM; printf Password: >&2; sleep 90 & echo $! >{tmp_path}/pid; cat >{tmp_path}/heard"
     )
     backend = here(command, secret_env={"KEY": "hunter2"})
     with pytest.raises(SetupError, match=r"create_timeout.*\nPassword:"):
         BriqExecutor(backend=backend, limits=Limits(create_timeout=1.5, cleanup_timeout=2))
     assert "hunter2" not in (tmp_path / "heard").read_text()
-    assert not is_alive(int((tmp_path / "pid").read_text()))
+    wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())))
 
 
 def is_alive(pid):

@@ -70,18 +70,22 @@ class CommandProcess:
         self._threads[-1].join(_DRAIN_SECONDS)
         return self._stderr.decode(errors="replace")
 
-    def stop(self, grace: float, timeout: float) -> None:
-        """Wait `grace` seconds for it to exit, then terminate it, then kill it. Raises `TimeoutExpired`."""
-        if self.wait(grace) is None:
-            family = self._family()
-            for member in family:
-                with suppress(psutil.Error):
-                    member.terminate()
-            psutil.wait_procs(family, min(_TERMINATE_GRACE, timeout / 2))
-            for member in family:
-                with suppress(psutil.Error):
-                    member.kill()
-            self._process.wait(timeout / 2)
+    def terminate(self, timeout: float) -> None:
+        """End it and its children, unless it has exited. What lingers is killed. Raises `TimeoutExpired`."""
+        if self._process.poll() is not None:
+            return
+        family = self._family()
+        for member in family:
+            with suppress(psutil.Error):
+                member.terminate()
+        _, lingering = psutil.wait_procs(family, min(_TERMINATE_GRACE, timeout / 2))
+        for member in lingering:
+            with suppress(psutil.Error):
+                member.kill()
+        self._process.wait(timeout / 2)
+
+    def close(self) -> None:
+        """Let the copying finish, once the command has exited and `connection` is closed."""
         for thread in self._threads:
             thread.join(_DRAIN_SECONDS)
         self._inner.close()

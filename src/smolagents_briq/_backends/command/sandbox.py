@@ -85,10 +85,12 @@ class CommandSandbox(RemoteSandbox):
             return
         if self._transport:
             self._transport.close()
-            self._process.stop(min(_EXIT_GRACE, timeout / 3), timeout / 2)
-        else:  # no guest is there to notice the end of its input
+            self._process.wait(min(_EXIT_GRACE, timeout / 3))
+            self._process.terminate(timeout / 2)
+        else:  # No guest is there to clean up, so the command must not exit before we have found its children.
+            self._process.terminate(timeout)
             self._process.connection.close()
-            self._process.stop(0, timeout)
+        self._process.close()
         self.handle = self._process = None
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
