@@ -8,9 +8,11 @@ import sys
 import threading
 
 import analyst
+import coder
 import pandas as pd
 import pytest
 
+from smolagents_briq import BriqBackend
 from support.helpers import ROOT, require_isolation
 
 
@@ -69,10 +71,23 @@ def test_the_quickstart_on_briq(tmp_path):
     assert "Sandbox: briq" in stdout and "'sum': 10945" in stdout
 
 
-def test_the_analyst(backend):
-    answer = analyst.analyse(backend)
+@pytest.mark.parametrize("place", ["briq", "local"])
+def test_the_analyst(place, cloud, tmp_path):
+    if place == "local":
+        require_isolation()
     csv = analyst.make_csv()
+    (tmp_path / "sales.csv").write_bytes(csv)
+    table, chart = analyst.analyse(tmp_path, BriqBackend(client=cloud.client()) if place == "briq" else None)
     sales = pd.read_csv(io.BytesIO(csv))
-    assert len(csv) > 5_000_000 and answer["chart"].size == (640, 480)
-    assert answer["table"].shape == (12, 3) and answer["table"].index[0] == pd.Period("2026-01")
-    assert answer["table"]["north"].sum() == sales[sales.store.isin([1, 4])].amount.sum()
+    assert len(csv) > 5_000_000 and chart.size == (640, 480)
+    assert table.shape == (12, 3) and table.index[0] == pd.Period("2026-01")
+    assert table["north"].sum() == sales[sales.store.isin([1, 4])].amount.sum()
+
+
+@pytest.mark.parametrize("isolation", ["bubblewrap", "landlock"])
+def test_the_coder(isolation, tmp_path):
+    require_isolation(isolation)
+    coder.make_project(tmp_path)
+    assert coder.fix(tmp_path / "checkout", isolation).startswith("1 passed")
+    assert "+    return sum(numbers) / len(numbers)" in coder.git(tmp_path, "diff")
+    assert coder.git(tmp_path, "ls-files", "--others", "--exclude-standard") == ""
