@@ -125,6 +125,7 @@ def test_no_other_file_can_be_read_or_changed(jail, tmp_path):
         open(file, 'a')
         os.open(file, os.O_RDONLY | os.O_TRUNC)
         os.open(file, os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
+        os.open(file, os.O_WRONLY | os.O_RDWR)
         os.truncate(file, 0)
         os.truncate('link', 0)
         os.listdir(folder)
@@ -270,6 +271,34 @@ def test_the_network_opens_all_but_the_named_sockets(kind, short_folder):
         succeeding(online, CONNECTIONS, **addresses)
         assert reached() - {"abstract_datagram"} == {"tcp", "udp", "abstract"}
         online("server = socket.create_server(('127.0.0.1', 0)); socket.create_connection(server.getsockname())")
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2"])
+def test_the_way_to_the_proxy_leads_nowhere_else(kind, short_folder):
+    with start(kind, network=["example.invalid"]) as executor, host_sockets(short_folder) as (addresses, reached):
+        code = """
+            def used():
+                connection = socket.create_connection(('127.0.0.1', int(os.environ['http_proxy'].rpartition(':')[2])))
+                connection.sendall(b'not http\\r\\n\\r\\n'); assert b' 400 ' in connection.makefile('rb').read()
+                with contextlib.suppress(OSError): connection.shutdown(socket.SHUT_RDWR)
+                return connection
+            import contextlib
+        """
+        run(executor, code)
+        again = """\
+    [list(succeeding([f"again.sendto(b'x', socket.MSG_FASTOPEN, {tuple(tcp)})"] * 3)) for globals()['again'] in [used()]]
+    used().connect(tuple(tcp))
+    socket.socket().connect(('127.0.0.1', tcp[1]))
+        """
+        succeeding(executor, CONNECTIONS + again, **addresses)
+        assert reached() == set()
+        if kind != "bubblewrap":  # There, a listener is in a network of its own.
+            assert (
+                succeeding(
+                    executor, "used().listen()\nsocket.socket().listen()\nsocket.socket().bind(('127.0.0.1', 0))"
+                )
+                == []
+            )
 
 
 def test_the_hosts_shared_memory_cannot_be_reached(jail):

@@ -58,6 +58,7 @@ class Sockets:
             if address[:6] != struct.pack("!H", self._policy.proxy_port) + socket.inet_aton(_LOOPBACK):
                 raise error(errno.ECONNREFUSED)
             with socket.create_connection(self._proxy_address, _PROXY_TIMEOUT) as ours:
+                ours.connect_ex(self._proxy_address)  # Until it is asked again, Linux holds the connect unfinished.
                 ours.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _substitute(call, ours)
         else:

@@ -41,8 +41,7 @@ _ALLOWED = """
     timerfd_gettime rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend
     sigaltstack restart_syscall
 
-    listen accept accept4 sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg shutdown getsockname getpeername
-    getsockopt setsockopt
+    listen accept accept4 recvfrom recvmsg recvmmsg shutdown getsockname getpeername getsockopt setsockopt
 
     fork vfork execve execveat exit exit_group wait4 waitid pidfd_open prctl arch_prctl personality rseq
     set_tid_address set_robust_list getrlimit setrlimit getrusage getpid getppid gettid getpgrp getpgid getsid
@@ -64,7 +63,7 @@ _EXTENDED_ATTRIBUTES = """
 """
 
 _INT = 0xFFFF_FFFF  # The kernel ignores the upper half of an `int` argument, so a rule must too.
-_SOCKET_TYPE = 0xF
+_ACCESS_MODE, _SOCKET_TYPE = 0x3, 0xF
 _IOCTL_GROUP, _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0xFF00, 0x5400, 0x8900
 _FIOSETOWN, _SIOCSPGRP, _F_SETOWN, _F_SETOWN_EX = 0x8901, 0x8902, 8, 15
 _CLONE_NEWUSER = 0x1000_0000
@@ -88,10 +87,11 @@ def build_filter(policy: Policy) -> Filter:
 def _add_file_rules(rules: Filter, policy: Policy) -> None:
     for name in _native("open openat"):
         flags = 1 if name == "open" else 2
-        if policy.abi < ABI_TRUNCATE:  # Linux empties a file even if it is not opened for writing.
-            for mode in (os.O_RDONLY, os.O_WRONLY | os.O_RDWR):
-                truncates = _equals(flags, os.O_TRUNC | mode, os.O_TRUNC | os.O_WRONLY | os.O_RDWR)
-                rules.errno(name, errno.EACCES, args=[truncates])
+        # This mode asks for neither reading nor writing, so Landlock would let it open any file or device.
+        rules.errno(name, errno.EACCES, args=[_has(flags, _ACCESS_MODE)])
+        if policy.abi < ABI_TRUNCATE:  # Linux empties a file even if it is opened only for reading.
+            truncates = _equals(flags, os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | _ACCESS_MODE)
+            rules.errno(name, errno.EACCES, args=[truncates])
         rules.allow(name, args=[_has(flags, os.O_DIRECTORY)])
         rules.allow(name, args=[_has(flags, os.O_PATH)])
         rules.notify(name)
@@ -149,6 +149,10 @@ def _add_socket_rules(rules: Filter, policy: Policy) -> None:
         rules.allow("socket", args=[_equals(0, socket.AF_NETLINK), _equals(2, socket.NETLINK_ROUTE)])
     elif policy.proxy is not None:
         rules.notify("socket", args=[_equals(0, socket.AF_INET), stream])
+    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        if not policy.network:  # With this flag, sending also connects.
+            rules.errno(name, errno.EACCES, args=[_has(flags, socket.MSG_FASTOPEN)])
+        rules.allow(name)
     rules.errno("socket", errno.EACCES)
     rules.errno("socketpair", errno.EACCES)
 
