@@ -48,6 +48,22 @@ def test_packages_on_the_hosts_import_path_are_there(isolation, tmp_path, monkey
         assert can_read(executor, project / "private.py") == (isolation == "none")
 
 
+def test_a_host_with_all_its_packages_on_pythonpath_starts(isolation, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    script = f"""if True:
+        from smolagents_briq import BriqExecutor, LocalBackend
+        with BriqExecutor(backend=LocalBackend(isolation={isolation!r})) as executor:
+            print(executor("import yaml; 1 + 1").output)
+    """
+    variables = {
+        "PATH": os.environ["PATH"],
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *site.getsitepackages()]),
+    }
+    python = tmp_path / "bare/../bare/bin/python"
+    result = subprocess.run([python, "-c", script], env=variables, capture_output=True, text=True)
+    assert result.stdout == "2\n", result.stderr
+
+
 def test_an_editable_install_is_refused_with_the_remedy(isolation, tmp_path, monkeypatch):
     site_packages, source = tmp_path / "project/.venv/site-packages", tmp_path / "project"
     install(site_packages, "myapp", "")

@@ -51,7 +51,8 @@ def find_interpreter(python: str) -> Interpreter:
     """Blocks. Raises `SetupError` if `python` is not a Python that we can use."""
     python = os.path.abspath(shutil.which(python) or python)
     # Our own import path also has what PYTHONPATH or a launcher has added.
-    return _inspect(python, tuple(map(os.path.abspath, sys.path)) if python == sys.executable else ())
+    is_ours = python == os.path.abspath(sys.executable)
+    return _inspect(python, tuple(map(os.path.abspath, sys.path)) if is_ours else ())
 
 
 @functools.cache
