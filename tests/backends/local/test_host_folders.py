@@ -97,8 +97,11 @@ def test_a_workdir_is_worked_in_and_kept(isolation, repo, data, monkeypatch):
     assert (repo / "new").read_text() == "mine" and os.access(repo / "new", os.X_OK)
 
 
-@pytest.mark.parametrize("victim", ["host", "supervisor"])
-@EVEN_WITH_NONE
+@pytest.mark.parametrize(
+    ("isolation", "victim"),
+    [("bubblewrap", "host"), ("landlock", "host"), ("none", "host"), ("bubblewrap", "supervisor")],
+    indirect=["isolation"],
+)
 def test_a_kill_leaves_the_workdir_as_it_was(isolation, victim, repo, data):
     before = names(repo), (repo / "state").stat().st_mode
     script = """

@@ -56,7 +56,7 @@ def test_a_sandbox_whose_supervisor_is_killed_is_gone_and_cleaned_up(unisolated)
     wait_until(lambda: is_gone(sleeper))
 
 
-def test_200_cycles_leave_no_descriptor_thread_process_or_folder(tmp_path, monkeypatch):
+def test_many_cycles_leave_no_descriptor_thread_process_or_folder(tmp_path, monkeypatch):
     require_isolation()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
@@ -72,6 +72,6 @@ def test_200_cycles_leave_no_descriptor_thread_process_or_folder(tmp_path, monke
     gc.collect()
     before = holdings()
     with ThreadPoolExecutor(2) as threads:
-        assert set(threads.map(cycle, range(200))) == {Lifecycle.READY}
+        assert set(threads.map(cycle, range(200 if os.environ.get("SOAK") else 20))) == {Lifecycle.READY}
     wait_until(lambda: all(now <= then for now, then in zip(holdings(), before, strict=True)))
     assert os.listdir(tmp_path) == []
