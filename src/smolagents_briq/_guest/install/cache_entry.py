@@ -46,8 +46,11 @@ def _install(folder: Path, host_has_gone: threading.Event) -> None:
     environment = Environment(folder / "new")
     installer = Installer(environment, environment.home, request["timeout"], host_has_gone.is_set)
     installer.ensure(request["needs"])
-    if request["wheels"]:  # pip skips a wheel whose version is installed, though its contents may have changed.
-        installer.reinstall(request["wheels"])
+    # pip skips a wheel whose version is installed already, though its contents may have changed.
+    if wheels := [
+        each for each in request["wheels"] if present.has_distribution(Path(each).name.partition("-")[0])
+    ]:
+        installer.reinstall(wheels)
     for path in own_files:
         (environment.root / path).unlink(missing_ok=True)
     for script in (environment.root / "bin").iterdir():

@@ -86,6 +86,9 @@ class Environment:
             return False
         return bool(parsed.specifier.contains(present.version, prereleases=True))
 
+    def has_distribution(self, name: str) -> bool:
+        return self._find(name)[1] is not None
+
     def hidden_source(self, requirement: str) -> str | None:
         """If this is installed as editable, from a folder that we cannot read, that folder."""
         _, present = self._find(requirement)

@@ -175,14 +175,13 @@ def test_a_failure_is_explained_and_not_cached(index, tmp_path, monkeypatch):
 
 
 def test_a_build_cannot_bring_a_folder_of_the_hosts_into_the_sandbox(index, tmp_path, cache):
-    (tmp_path / "private").mkdir()
     index.add("acme")
-    # Once the packages are in place, the installer renames a folder that this has replaced with a link.
-    swap = "import os, atexit; os.path.islink(sys.prefix) or atexit.register(lambda p=sys.prefix: (os.rename(p, p + '2'), os.symlink(p + '2', p)))"  # fmt: skip
-    index.add("hostile", files={"hostile.pth": f"import sys; exec({swap!r})"})
-    wheel = make_wheel(tmp_path, "mine", "mine")  # A wheel makes pip run again, and so run the line above.
+    # The installer's environment becomes its result, and this build puts a link in its place.
+    swap = (
+        "import sys; os.rename(sys.prefix, sys.prefix + '2'); os.symlink(sys.prefix + '2', sys.prefix); source = ''"
+    )
     with pytest.raises(SetupError, match="tampered"):
-        BriqExecutor(["hostile", wheel], backend=backend())
+        BriqExecutor([make_project(tmp_path / "project", swap)], backend=backend())
     assert not [path for path in (cache / "entries").iterdir() if path.is_symlink()]
 
 

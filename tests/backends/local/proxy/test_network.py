@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, LocalBackend
-from support.helpers import require_isolation, until
+from support.helpers import local_backend, require_isolation, until
 from support.web import Site, substituted_resolver
 from support.wheels import Index
 
@@ -107,10 +107,10 @@ def test_the_model_is_told_once_of_a_refusal_that_the_client_does_not_explain(ja
     assert jail("print(1)").logs == "1\n"
 
 
-def test_set_up_installs_from_a_listed_index(web, isolation):
+def test_set_up_installs_from_a_listed_index(web):
     web.plain.add("acme")
     env = {"PIP_INDEX_URL": web.plain.url, "PIP_CONFIG_FILE": "/dev/null"}
-    with BriqExecutor(["acme"], backend=LocalBackend(network=web.hosts, isolation=isolation, env=env)) as executor:
+    with BriqExecutor(["acme"], backend=local_backend(network=web.hosts, env=env)) as executor:
         assert executor("import acme; acme.VERSION").output == "'1.0'"
 
 
@@ -159,13 +159,15 @@ status"""
 
 
 @pytest.mark.anyio
-async def test_closing_ends_the_codes_connections_and_leaves_no_descriptor(isolation):
+@pytest.mark.parametrize(("anyio_backend", "kind"), [("asyncio", "landlock"), ("trio", "bubblewrap")])
+async def test_closing_ends_the_codes_connections_and_leaves_no_descriptor(anyio_backend, kind):
+    require_isolation(kind)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         await anyio.wait_writable(spare := socket.socket(type=socket.SOCK_DGRAM))  # The loop opens what it needs.
         spare.close()
         before = psutil.Process().num_fds()
-        async with AsyncBriqExecutor(backend=LocalBackend(network=[f"127.0.0.1:{port}"], isolation=isolation)) as executor:  # fmt: skip
+        async with AsyncBriqExecutor(backend=LocalBackend(network=[f"127.0.0.1:{port}"], isolation=kind)) as executor:  # fmt: skip
             await executor.execute(
                 "import http.client, os\n"
                 "tunnel = http.client.HTTPConnection(os.environ['https_proxy'].removeprefix('http://'))\n"
