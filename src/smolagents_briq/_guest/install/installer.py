@@ -72,7 +72,8 @@ class Installer:
         self._pip(wheels, "--force-reinstall", "--no-deps")
 
     def _pip(self, requirements: list[str], *options: str) -> None:
-        quietly = ["--quiet", "--no-input", "--disable-pip-version-check"]
+        # The check for conflicts only prints a warning, which nobody would see, and can take half of pip's time.
+        quietly = ["--quiet", "--no-input", "--disable-pip-version-check", "--no-warn-conflicts"]
         self._run(["pip", "install", *quietly, *options, "--", *requirements])
 
     def _try_uv(self, requirements: list[str]) -> bool:
