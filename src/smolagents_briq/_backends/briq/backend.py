@@ -13,9 +13,9 @@ from ..._limits import Limits
 from ..protocol import check_variables
 from ..remote import RemoteSandbox
 from .markers import OWNER_VARIABLE, check_owner, new_name
-from .provisioner import Provisioner
+from .provisioner import BriqProvisioner
 from .sdk import Client
-from .transport import BriqLink
+from .transport import BriqTransport
 
 
 class _Default(str):
@@ -96,8 +96,8 @@ class BriqSandbox(RemoteSandbox):
 
     def __init__(self, client: Client | None, options: Mapping[str, Any], limits: Limits) -> None:
         name = new_name()
-        self._provisioner = Provisioner(client, name, options)
-        self._link = BriqLink(name, limits.transfer_timeout)
+        self._provisioner = BriqProvisioner(client, name, options)
+        self._transport = BriqTransport(name, limits.transfer_timeout)
 
     @property
     def handle(self) -> Any:
@@ -118,4 +118,4 @@ class BriqSandbox(RemoteSandbox):
         self._provisioner.destroy(timeout)
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
-        return await self._link.exchange(self.handle, message, timer, max_bytes, boot)
+        return await self._transport.exchange(self.handle, message, timer, max_bytes, boot)

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from typing import TypeVar
 
 from ..._concurrency.threads import start_thread
-from .sdk import Client, RemoteSandbox, destroy_sandbox, make_client
+from .sdk import Client, SdkSandbox, destroy_sandbox, make_client
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def hold_connection(request: Callable[[], T]) -> T:
         _open_requests.remove(token)
 
 
-def destroy_without_queueing(client: Client, sandbox_id: str, name: str, handle: RemoteSandbox | None) -> None:
+def destroy_without_queueing(client: Client, sandbox_id: str, name: str, handle: SdkSandbox | None) -> None:
     """Make one attempt with the borrowed client, and another with the environment's if that one is held up."""
     if not (_open_requests and os.environ.get("BRIQ_API_KEY")):
         return destroy_sandbox(client, sandbox_id, handle)

@@ -23,7 +23,7 @@ from .busy_client import destroy_without_queueing
 from .listing import Account
 from .sdk import (
     Client,
-    RemoteSandbox,
+    SdkSandbox,
     code_of,
     destroy_sandbox,
     is_temporary,
@@ -37,7 +37,7 @@ _MOST_REPLAYS = 4  # a gateway may fail a few creates in a row by chance
 _KEY_SECONDS = 23 * 3600  # briq forgets a key after a day
 
 
-class Provisioner:
+class BriqProvisioner:
     """Creates one sandbox and destroys it. Both block, and repeat their requests until their deadline.
 
     `may_exist` is false only when briq has shown that there is no sandbox. Without a `client`, it makes one from
@@ -45,7 +45,7 @@ class Provisioner:
     """
 
     def __init__(self, client: Client | None, name: str, options: Mapping[str, Any]) -> None:
-        self.handle: RemoteSandbox | None = None
+        self.handle: SdkSandbox | None = None
         self.may_exist = False
         self._client = client
         self._owns_client = client is None

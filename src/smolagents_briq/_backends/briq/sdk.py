@@ -19,7 +19,7 @@ class ExecResult(Protocol):
     exit_code: int | None
 
 
-class RemoteSandbox(Protocol):
+class SdkSandbox(Protocol):
     """The SDK's `Sandbox`. Every method blocks."""
 
     id: str
@@ -89,7 +89,7 @@ def is_temporary(error: Exception) -> bool:
     return was_refused(error) or was_lost(error)
 
 
-def destroy_sandbox(client: Client, sandbox_id: str, handle: RemoteSandbox | None = None) -> None:
+def destroy_sandbox(client: Client, sandbox_id: str, handle: SdkSandbox | None = None) -> None:
     """Make one attempt. A sandbox that is already gone counts as destroyed."""
     try:
         (handle or client.sandbox(sandbox_id)).destroy()

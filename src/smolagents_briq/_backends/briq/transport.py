@@ -22,7 +22,7 @@ from ..protocol import ReplyLost, SupervisorGone
 from ..remote import guest_files
 from .busy_client import hold_connection
 from .relay import NOT_LISTENING, SLICE_BYTES
-from .sdk import ExecResult, RemoteSandbox, code_of, is_temporary, retry_after, status_of, was_lost
+from .sdk import ExecResult, SdkSandbox, code_of, is_temporary, retry_after, status_of, was_lost
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ _STATE_SECONDS = 5
 _SLICE = re.compile(r"([0-9]{1,12}) ([A-Za-z0-9+/=]*)\n")
 
 
-class BriqLink:
+class BriqTransport:
     """Carries messages to the supervisor of one sandbox, and remembers where its boot put the relay."""
 
     def __init__(self, name: str, retry_seconds: float) -> None:
@@ -46,7 +46,7 @@ class BriqLink:
         self._may_have_arrived = False  # whether an earlier attempt may have delivered the current message
 
     async def exchange(
-        self, remote: RemoteSandbox, message: bytes, timer: Timer, max_bytes: int, boot: bool
+        self, remote: SdkSandbox, message: bytes, timer: Timer, max_bytes: int, boot: bool
     ) -> bytearray:
         self._number += 1
         self._may_have_arrived = False
@@ -69,7 +69,7 @@ class BriqLink:
             )
         raise ProtocolError("The sandbox's reply is not of the length that it gave.")
 
-    async def _boot(self, remote: RemoteSandbox, message: bytes, timer: Timer) -> str:
+    async def _boot(self, remote: SdkSandbox, message: bytes, timer: Timer) -> str:
         script, files = await in_thread(_guest_sources)
         call = f"main({self._name!a}, {files}, {base64.b64encode(message).decode()!a})"
         result = await self._exec(remote, ["python3", "-"], f"{script}\n{call}\n", timer)
@@ -87,7 +87,7 @@ class BriqLink:
         return output
 
     async def _relay(
-        self, remote: RemoteSandbox, verb: str, argument: int, timer: Timer, stdin: str | None = None
+        self, remote: SdkSandbox, verb: str, argument: int, timer: Timer, stdin: str | None = None
     ) -> str:
         relay = f"{self._home}/guest/_backends/briq/relay.pyc"
         command = [self._python, "-I", "-S", relay, verb, str(self._number), str(argument)]
@@ -100,7 +100,7 @@ class BriqLink:
             raise ReplyLost(f"the relay was cut off. {_describe_exit(result)}")
         return result.stdout
 
-    async def _spool(self, remote: RemoteSandbox, message: bytes) -> int:
+    async def _spool(self, remote: SdkSandbox, message: bytes) -> int:
         """Write the message as files, and return how many."""
         parts = offset = 0
         while offset < len(message):
@@ -118,7 +118,7 @@ class BriqLink:
                 parts, offset = parts + 1, offset + len(part)
         return parts
 
-    async def _exec(self, remote: RemoteSandbox, command: list[str], stdin: str | None, timer: Timer) -> ExecResult:
+    async def _exec(self, remote: SdkSandbox, command: list[str], stdin: str | None, timer: Timer) -> ExecResult:
         seconds = min(max(timer.seconds, 1), _SHORT_EXEC)
         try:
             return await self._request(remote, lambda: remote.exec(command, stdin=stdin, timeout=seconds), timer)
@@ -127,7 +127,7 @@ class BriqLink:
                 raise ProtocolError("The sandbox's reply is larger than briq will carry.") from error.__cause__
             raise
 
-    async def _request(self, remote: RemoteSandbox, call: Callable[[], T], timer: Timer) -> T:
+    async def _request(self, remote: SdkSandbox, call: Callable[[], T], timer: Timer) -> T:
         """Make one SDK call, and make it again for as long as briq turns it away.
 
         The SDK cannot tell whether a command that got a 503 has run. Sending it again is safe all the same, since
@@ -151,7 +151,7 @@ class BriqLink:
                     raise TransportError(_describe_refusal(error) + doubt) from error
 
 
-async def _check_not_stopped(remote: RemoteSandbox, refusal: Exception) -> None:
+async def _check_not_stopped(remote: SdkSandbox, refusal: Exception) -> None:
     """A stopped sandbox refuses requests in the same way as one that is moving, but for ever."""
     state = None
     with suppress(Exception), anyio.move_on_after(_STATE_SECONDS):
