@@ -110,7 +110,11 @@ class ExecutorPool:
         Callers are served in order. Raises `PoolTimeout` after waiting `timeout` seconds, the error of a
         start that failed meanwhile, or `ExecutorUnusable` if the pool is not open.
         """
-        return self._lease(math.inf if timeout is None else timeout and check_seconds("timeout", timeout))
+        if timeout is None:
+            timeout = math.inf
+        elif timeout != 0:
+            timeout = check_seconds("timeout", timeout)
+        return self._lease(timeout)
 
     async def __aenter__(self) -> Self:
         if self._tasks.loop is not None:
@@ -167,13 +171,14 @@ class ExecutorPool:
         await anyio.lowlevel.checkpoint()
         deadline = anyio.current_time() + timeout
         ticket = next(self._tickets)
-        for _ in range(self._limit + 2):  # all may have slept, but new ones that fail are a fault to report
+        # Every sandbox in the pool may have died in its sleep. If new ones are dead too, that is a fault to report.
+        for _ in range(self._limit + 2):
             if self._tasks.loop is None or self._is_closed:
                 raise _not_open()
             if not self._tasks.loop.is_current:
                 raise ExecutorUnusable("This pool is unusable outside the event loop that opened it.")
             waiter = _Waiter(ticket)
-            # On a second try, in its old place.
+            # A caller whose sandbox turned out to be dead keeps its ticket, and so its place in the queue.
             bisect.insort(self._waiters, waiter, key=lambda each: each.ticket)
             executor = await self._wait_for_turn(waiter, deadline)
             if await self._probe(executor, deadline):
@@ -295,7 +300,7 @@ class ExecutorPool:
         self._balance()
 
     def _put_back(self, executor: AsyncBriqExecutor) -> None:
-        """For one that was handed to a caller who never saw it."""
+        """Make an executor warm again, if the caller that it was meant for has given up without seeing it."""
         if executor in self._leased:
             self._leased.remove(executor)
             self._warm.appendleft(executor)
@@ -310,7 +315,7 @@ class ExecutorPool:
             self._balance()
 
     async def _destroy(self, executor: AsyncBriqExecutor) -> None:
-        """Until it succeeds, since a sandbox that may exist counts towards the limit."""
+        """Try until it succeeds, since a sandbox that may exist counts towards the limit."""
         delay = 0.0
         while executor.lifecycle is not Lifecycle.DESTROYED:
             await anyio.sleep(delay)

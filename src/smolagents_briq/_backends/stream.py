@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import anyio
 import anyio.lowlevel
 
+from .._concurrency.forks import close_in_forked_children
 from .._concurrency.timer import Timer
 from .._errors import ProtocolError
 from .._wire import framing
@@ -19,8 +18,6 @@ from .._wire.parsing import Malformed
 from .protocol import ReplyLost
 
 MAX_BANNER_BYTES = 2**20
-
-_transports: weakref.WeakSet[StreamTransport] = weakref.WeakSet()
 
 
 class StreamTransport:
@@ -41,7 +38,7 @@ class StreamTransport:
         self._max_bytes = 0  # the largest reply that any exchange has allowed
         self._lock = threading.Lock()
         self._is_in_use = self._is_closed = False
-        _transports.add(self)
+        close_in_forked_children(connection)  # A copy would keep the sandbox alive after its owner.
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int) -> bytearray:
         """Raises `ReplyLost`, `ProtocolError`, or `OSError` if the stream has ended."""
@@ -68,10 +65,6 @@ class StreamTransport:
                 self._socket.shutdown(socket.SHUT_RDWR)
             if not self._is_in_use:
                 self._socket.close()
-
-    def release_in_child(self) -> None:
-        """Drop a forked child's copy of the socket, which would keep the sandbox alive after its owner."""
-        self._socket.close()
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -124,12 +117,3 @@ class StreamTransport:
         elif len(self._banner) > MAX_BANNER_BYTES:
             raise Malformed("it does not begin with the guest's greeting")
         return rest
-
-
-def _release_all_in_child() -> None:
-    for transport in _transports:
-        transport.release_in_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_all_in_child)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import threading
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
 
 import psutil
 
+from ..._concurrency.forks import close_in_forked_children
+
 _CHUNK_BYTES = 2**18
 _STDERR_BYTES = 2**16  # how much of its end is kept
 _TERMINATE_GRACE = 2.0
 _DRAIN_SECONDS = 0.2  # a process that the command leaves behind, such as ssh's master, may keep a pipe open
-
-_running: weakref.WeakSet[CommandProcess] = weakref.WeakSet()
 
 
 class CommandProcess:
@@ -47,7 +45,8 @@ class CommandProcess:
             self._inner.close()
             raise
         self._stderr = b""
-        _running.add(self)
+        assert self._process.stdin is not None
+        close_in_forked_children(self._process.stdin)  # A copy would keep the sandbox alive after its owner.
         self._threads = [
             threading.Thread(target=copy, args=[pipe], name="smolagents-briq", daemon=True)
             for copy, pipe in (
@@ -90,11 +89,6 @@ class CommandProcess:
             thread.join(_DRAIN_SECONDS)
         self._inner.close()
 
-    def release_in_child(self) -> None:
-        """Drop a forked child's copy of the input, which would keep the sandbox alive after its owner."""
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-
     def _family(self) -> list[psutil.Process]:
         try:
             command = psutil.Process(self._process.pid)
@@ -120,12 +114,3 @@ class CommandProcess:
         with pipe:
             while data := pipe.read(_STDERR_BYTES):
                 self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
-
-
-def _release_all_in_child() -> None:
-    for process in _running:
-        process.release_in_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_all_in_child)
