@@ -187,8 +187,15 @@ def test_a_kernel_that_cannot_start_leaves_nothing(startup, words, tmp_path, clo
 def test_the_kernel_has_no_port_and_none_of_the_hosts_environment(backend, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-host")
     with BriqExecutor(backend=backend) as executor:
-        family = "import psutil; me = psutil.Process()\n"
-        assert executor(family + "me.net_connections('inet')").output == "[]"
+        sockets = """import contextlib, os, socket
+families = set()
+for descriptor in os.listdir('/dev/fd'):
+    with contextlib.suppress(OSError):
+        probe = socket.socket(fileno=int(descriptor))
+        families.add(probe.family.name)
+        probe.detach()
+families"""
+        assert executor(sockets).output == "{'AF_UNIX'}"
         assert "sk-host" not in executor("import os; dict(os.environ)").output
 
 

@@ -13,6 +13,7 @@ from decimal import Decimal
 from math import pi
 from typing import NamedTuple, Optional
 
+import psutil
 import pydantic
 import pytest
 import requests
@@ -460,7 +461,12 @@ def test_variables_reach_tools_and_secrets_stay_out_of_errors(make_backend, clou
         with pytest.raises(CodeError, match=r"ValueError: \*\*\*") as caught:
             executor("raise ValueError(variable('TOKEN'))")
         assert executor("import sys; 'smolagents' in sys.modules").output == "False"
-        argvs = executor("import psutil; [p.cmdline() for p in psutil.Process().parents()[:1]]").output
+        argvs = [
+            each.info["cmdline"]
+            for each in psutil.process_iter(["cmdline"])
+            if "supervisor.server" in (each.info["cmdline"] or ())
+        ]
+        assert argvs
     sent = [call.arguments for call in cloud.calls if call.op == "exec"]
     assert KEY not in f"{backend!r} {executor!r} {caught.value.traceback} {caplog.text} {argvs} {sent}"
 

@@ -18,7 +18,7 @@ from ..._limits import Limits
 from ..protocol import KERNEL_REQUIREMENTS, Needs, ReplyLost
 from ..stream import StreamTransport
 from .folders import confirm_unchanged
-from .interpreter import find_interpreter
+from .interpreter import Interpreter, find_interpreter
 from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
 from .packages.view import PackageView
@@ -61,8 +61,9 @@ class LocalSandbox:
         self._packages: PackageView | None = None
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
+        interpreter = find_interpreter(self._settings.python)
         self._isolation = choose_isolation(self._settings.isolation)
-        plan = self._plan_supervisor()
+        plan = self._plan_supervisor(interpreter)
         self.may_exist = True
         if self._settings.install_network:
             plan = self._add_packages(plan)
@@ -107,7 +108,7 @@ class LocalSandbox:
         except OSError:
             raise await in_thread(self._explain_silence, boot) from None
 
-    def _plan_supervisor(self) -> Plan:
+    def _plan_supervisor(self, interpreter: Interpreter) -> Plan:
         settings = self._settings
         writable = [settings.workdir] if settings.workdir else []
         for folder in (*writable, *settings.mounts.values()):
@@ -126,7 +127,7 @@ class LocalSandbox:
             mounts=places,
         )
         return Plan(
-            interpreter=find_interpreter(settings.python),
+            interpreter=interpreter,
             arguments=["supervisor.server", "stream", settings.workdir or "work", json.dumps(asdict(options))],
             memory_mb=settings.memory_mb,
             variables=settings.variables,
