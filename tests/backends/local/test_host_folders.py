@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from smolagents_briq import BriqExecutor, CodeError, KernelDied, LocalBackend, SetupError
+from support.fake_briq import COVERAGE
 from support.helpers import local_backend, start_script, wait_until
 
 EVEN_WITH_NONE = pytest.mark.parametrize("isolation", ["bubblewrap", "landlock", "none"], indirect=True)
@@ -66,7 +67,8 @@ def test_a_mount_is_read_in_place_and_cannot_be_changed(isolation, has_workdir, 
 
 @EVEN_WITH_NONE
 def test_transfers_read_a_mount_and_never_write_to_it(isolation, data, tmp_path):
-    with BriqExecutor(backend=LocalBackend(isolation=isolation, mounts={"data": data})) as executor:
+    env = COVERAGE if isolation == "none" else {}
+    with BriqExecutor(backend=LocalBackend(isolation=isolation, env=env, mounts={"data": data})) as executor:
         executor.upload(b"", "own")
         assert executor.list_files() == ["data", "own"]
         assert executor.list_files("data") == ["more"]

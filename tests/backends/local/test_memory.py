@@ -6,13 +6,15 @@ import textwrap
 import pytest
 
 from smolagents_briq import BriqExecutor, CodeError, KernelDied, LocalBackend, SetupError
+from support.fake_briq import COVERAGE
 from support.helpers import local_backend, require_isolation
 
 
-@pytest.fixture(scope="module", params=["bubblewrap", "landlock"])
+@pytest.fixture(scope="module", params=["bubblewrap", "landlock", "none"])
 def jail(request):
     require_isolation(request.param)
-    backend = LocalBackend(isolation=request.param, memory_mb=400, total_memory_mb=512)
+    env = COVERAGE if request.param == "none" else {}
+    backend = LocalBackend(isolation=request.param, env=env, memory_mb=400, total_memory_mb=512)
     with BriqExecutor(backend=backend, recover=True) as executor:
         yield executor
 
