@@ -257,4 +257,5 @@ def test_the_command_reports_a_missing_sdk():
         ["smolagents-briq", "check"], capture_output=True, text=True, env={"PATH": sysconfig.get_path("scripts")}
     )
     assert result.returncode == 1 and "FAILED" in result.stdout
-    assert "LocalBackend" in result.stderr and "Traceback" not in result.stderr
+    assert "LocalBackend(isolation='auto')" in result.stderr and "Traceback" not in result.stderr
+    assert result.stderr.endswith("run: smolagents-briq check --isolation auto\n")

@@ -17,7 +17,7 @@ from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
 from ._backends.protocol import Backend
 from ._core.lifecycle import Lifecycle
-from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable
+from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable, SetupError
 from ._threaded import BriqExecutor
 
 _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
@@ -104,7 +104,13 @@ def _choose_backend(arguments: argparse.Namespace) -> Backend:
 def _check(arguments: argparse.Namespace) -> None:
     backend = _choose_backend(arguments)
     with _step("create and set up"):
-        executor = BriqExecutor(backend=backend)
+        try:
+            executor = BriqExecutor(backend=backend)
+        except SetupError as error:
+            if arguments.command is None and arguments.isolation is None:
+                # The error's own remedy is in Python.
+                error.add_note("To try a sandbox on this machine, run: smolagents-briq check --isolation auto")
+            raise
     with executor:
         sandbox = executor.sandbox.id
         if arguments.isolation == "auto":

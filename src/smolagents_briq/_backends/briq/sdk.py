@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ..._errors import SetupError
 
-_OR_LOCAL = "To run on this machine with no account, pass backend=LocalBackend()."
+_OR_LOCAL = "To run on this machine with no account, pass backend=LocalBackend(isolation='auto')."
 
 
 class ExecResult(Protocol):
