@@ -65,6 +65,8 @@ class TaskAsCode(Model):
         start = max(n for n, text in enumerate(texts) if text.startswith("New task:\n"))
         steps = texts[start].removeprefix("New task:\n").split("\n---\n")
         done = sum(message.role == "assistant" for message in messages[start:])
+        if done == len(steps):
+            raise RuntimeError("MODEL is not set, so the task must be Python code that calls final_answer(...).")
         return ScriptedModel(*steps[done:]).generate(messages, **options)
 
 

@@ -102,6 +102,11 @@ def test_an_answer_and_a_stream(client):
     assert "ZeroDivisionError" in lines[4] and lines[10] == 'data: {"answer": "42"}'
 
 
+def test_a_task_in_english_is_told_that_there_is_no_model(client):
+    response = ask(client, "/run", "What is six times seven?")
+    assert response.status_code == 502 and "MODEL is not set" in response.json()["error"]
+
+
 @pytest.mark.parametrize("path", ["/run", "/stream"])
 def test_a_disconnect_stops_the_run_and_frees_the_sandbox(client, path):
     with spinning(client, path):
