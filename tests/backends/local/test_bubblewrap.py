@@ -68,7 +68,9 @@ def test_a_missing_or_blocked_bubblewrap_is_an_error_with_the_remedy(tmp_path, m
     (tmp_path / "bwrap").chmod(0o755)
     assert _cli.main(["check", "--local"]) == 1
     error = capsys.readouterr().err
-    assert all(words in error for words in ("uid map", "AppArmor", "Docker", "isolation='none'", "--isolation auto"))
+    assert all(
+        words in error for words in ("uid map", "AppArmor", "Docker", "isolation='none'", "--isolation auto")
+    )
     assert _cli.main(["check", "--isolation", "bubblewrap"]) == 1
     assert "--isolation auto" not in capsys.readouterr().err
 
