@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smolagents_briq._wire.parsing import Malformed
-from smolagents_briq._wire.values import attachments
+from smolagents_briq._wire.values import arrow_columns, attachments
 from smolagents_briq._wire.values.decoder import Decoder
 from smolagents_briq._wire.values.encoder import Encoder
 from smolagents_briq._wire.values.format import Allowance, TooLarge
@@ -64,7 +64,7 @@ ARROW_LEAVES = [
     (pa.timestamp("ns"), MOMENTS), (pa.timestamp("us", "Europe/Paris"), MOMENTS), (pa.timestamp("us", "+05:30"), MOMENTS),
     (pa.decimal128(5, 2), MONEY), (pa.decimal256(50, 2), MONEY), (pa.large_list(pa.int8()), st.just([1])),
     (pa.map_(pa.string(), pa.int8()), st.lists(st.tuples(WORDS, nullable(st.just(1))), max_size=2)),
-    (pa.dictionary(pa.int8(), pa.string()), WORDS),
+    (pa.dictionary(pa.int8(), pa.string()), WORDS), (pa.map_(pa.string(), pa.null()), st.just([("k", None)] * 2)),
 ]  # fmt: skip
 POLARS_LEAVES = [
     (pl.Int8, st.integers(-128, 127)), (pl.UInt64, st.integers(0, 2**64 - 1)), (pl.Int128, st.integers(-(2**127), 2**127 - 1)),
@@ -124,14 +124,17 @@ def test_an_index_and_a_chosen_storage_keep_their_types(dtype):
     pd.testing.assert_series_equal(round_trip(pd.Series(values, values)), pd.Series(values, values))
 
 
-def test_arrows_views_round_trip():
-    series = pd.Series(pd.arrays.ArrowExtensionArray(pa.array(["a" * 20, None], pa.string_view())))
-    result = round_trip(series, OUTWARD)
-    assert pa.array(result) == pa.array(series)
-
-
 def arrow_series(array):
     return pd.Series(pd.arrays.ArrowExtensionArray(array))
+
+
+NESTED_DICTIONARY = pa.DictionaryArray.from_arrays([0], pa.array(["a"]).dictionary_encode())
+
+
+def test_a_forged_dictionary_of_dictionaries_is_refused(monkeypatch):
+    monkeypatch.setattr(arrow_columns, "_check_type", lambda dtype: None)
+    with pytest.raises(Malformed, match="values are nested"):
+        round_trip(arrow_series(NESTED_DICTIONARY), OUTWARD)
 
 
 def deep(wrap, dtype):
@@ -148,6 +151,8 @@ def deep(wrap, dtype):
         (pl.Series(dtype=deep(pl.List, pl.Int8)), "nested more than 16"),
         (arrow_series(pa.array([], deep(pa.list_, pa.int8()))), "nested more than 16"),
         (arrow_series(pa.array([bytes(16)], pa.uuid())), "has the Arrow type extension"),
+        (arrow_series(pa.array([["a"], None], pa.list_(pa.string_view()))), "has the Arrow type string_view"),
+        (arrow_series(NESTED_DICTIONARY), "has the Arrow type dictionary"),
         (pl.Series([2**31 - 1]).cast(pl.Date), "too far away"),
         (pl.Series([None] * 1000, dtype=pl.Array(pl.Int8, 1000)), "nulls .* too much memory"),
         (

@@ -13,8 +13,8 @@ from . import zones
 from .attachments import Reader, Writer
 from .format import MAX_COLUMN_DEPTH, MAX_ROWS, Unsendable
 
-_TEXT = ("string", "large_string", "string_view")
-_BYTES = ("binary", "large_binary", "binary_view")
+_TEXT = ("string", "large_string")
+_BYTES = ("binary", "large_binary")
 _DECIMALS = ("decimal32", "decimal64", "decimal128", "decimal256")
 _LISTS = ("list", "large_list", "fixed_size_list", "map")
 _NAMED_IN_FULL = re.compile(r"u?int\d+|halffloat|float|double|(date\d+|time\d+|duration)\[\w+\]")
@@ -23,23 +23,20 @@ _MAX_SCALE = 100
 _LEAF_BYTES = 16  # about the most that one row of a flat column takes in memory
 
 
-def encode(writer: Writer, array: Any, depth: int = 0) -> dict[str, Any]:
+def encode(writer: Writer, array: Any) -> dict[str, Any]:
     import numpy as np
     import pyarrow as pa
 
     writer.modules.add("pyarrow")
-    if depth > MAX_COLUMN_DEPTH:
-        raise Unsendable(f"has a dtype that is nested more than {MAX_COLUMN_DEPTH} deep. Flatten it.")
     writer.check_size(len(array))  # before anything is copied
+    _check_type(array.type)
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    kind = re.split(r"[<(\[]", str(array.type))[0]
-    if kind in ("string_view", "binary_view"):  # Few of Arrow's functions take these.
-        array = array.cast(pa.large_string() if kind in _TEXT else pa.large_binary())
+    kind = _kind_of(array.type)
     is_valid = (array.indices if kind == "dictionary" else array).is_valid()
     present = writer.attach(is_valid.to_numpy(zero_copy_only=False).view(np.uint8).data)
     values = array.filter(is_valid) if is_valid.false_count else array
-    return {"present": present, "type": kind, **_encode_values(writer, values, kind, depth)}
+    return {"present": present, "type": kind, **_encode_values(writer, values, kind)}
 
 
 def decode(reader: Reader, node: dict[str, Any], depth: int = 0) -> Any:
@@ -58,10 +55,29 @@ def decode(reader: Reader, node: dict[str, Any], depth: int = 0) -> Any:
     reader.reserve_memory((len(present) - count) * _row_bytes(array.type))
     if count < len(present):
         array = array.take(pa.array(np.cumsum(present, dtype=np.int32) - 1, mask=~present))
-    return array.cast(pa.type_for_alias(node["type"])) if node["type"] in ("string_view", "binary_view") else array
+    return array
 
 
-def _encode_values(writer: Writer, values: Any, kind: str, depth: int) -> dict[str, Any]:
+def _kind_of(dtype: Any) -> str:
+    return re.split(r"[<(\[]", str(dtype))[0]
+
+
+def _check_type(dtype: Any, depth: int = 0) -> None:
+    if depth > MAX_COLUMN_DEPTH:
+        raise Unsendable(f"has a dtype that is nested more than {MAX_COLUMN_DEPTH} deep. Flatten it.")
+    if _kind_of(dtype) in (*_LISTS, "struct"):
+        for index in range(dtype.num_fields):
+            _check_type(dtype.field(index).type, depth + 1)
+    elif not _is_flat(dtype.value_type if _kind_of(dtype) == "dictionary" else dtype):
+        raise Unsendable(f"has the Arrow type {dtype}. Use .astype() with a simpler one.")
+
+
+def _is_flat(dtype: Any) -> bool:
+    kinds = (*_TEXT, *_BYTES, *_DECIMALS, "null", "bool", "timestamp", "fixed_size_binary")
+    return _kind_of(dtype) in kinds or bool(_NAMED_IN_FULL.fullmatch(str(dtype)))
+
+
+def _encode_values(writer: Writer, values: Any, kind: str) -> dict[str, Any]:
     import pyarrow as pa
 
     dtype = values.type
@@ -69,13 +85,11 @@ def _encode_values(writer: Writer, values: Any, kind: str, depth: int) -> dict[s
         writer.check_size(values.nbytes - 8 * len(values))  # Up to 8 bytes of each row are an offset.
         return {"data": writer.attach_items(values.to_pylist())}
     if kind in _LISTS:
-        return _encode_lists(writer, values, kind, depth)
+        return _encode_lists(writer, values, kind)
     if kind == "struct":
-        return {
-            "fields": [_encode_field(writer, *each, depth) for each in zip(dtype, values.flatten(), strict=True)]
-        }
+        return {"fields": [_encode_field(writer, *each) for each in zip(dtype, values.flatten(), strict=True)]}
     if kind == "dictionary":
-        codes, levels = (encode(writer, part, depth + 1) for part in (values.indices, values.dictionary))
+        codes, levels = (encode(writer, part) for part in (values.indices, values.dictionary))
         return {"codes": codes, "levels": levels, "ordered": dtype.ordered}
     if kind == "null":
         return {}
@@ -87,9 +101,7 @@ def _encode_values(writer: Writer, values: Any, kind: str, depth: int) -> dict[s
         return {"details": [dtype.precision, dtype.scale], "data": _attach_rows(writer, values)}
     if kind == "fixed_size_binary":
         return {"details": dtype.byte_width, "data": _attach_rows(writer, values)}
-    if _NAMED_IN_FULL.fullmatch(str(dtype)):
-        return {"details": str(dtype), "data": _attach_rows(writer, values)}
-    raise Unsendable(f"has the Arrow type {dtype}. Use .astype() with a simpler one.")
+    return {"details": str(dtype), "data": _attach_rows(writer, values)}
 
 
 def _decode_values(reader: Reader, node: dict[str, Any], count: int, depth: int) -> Any:
@@ -98,7 +110,7 @@ def _decode_values(reader: Reader, node: dict[str, Any], count: int, depth: int)
     kind = node["type"]
     if kind in _TEXT + _BYTES:
         items = [expect(item, str if kind in _TEXT else bytes) for item in reader.take_items(node["data"])]
-        return pa.array(items, pa.type_for_alias(f"large_{kind[:-5]}" if kind.endswith("_view") else kind))
+        return pa.array(items, pa.type_for_alias(kind))
     if kind in _LISTS:
         return _decode_lists(reader, node, depth)
     if kind == "struct":
@@ -109,6 +121,8 @@ def _decode_values(reader: Reader, node: dict[str, Any], count: int, depth: int)
         return pa.Array.from_buffers(dtype, count, [None], children=[array for _, array in fields])
     if kind == "dictionary":
         codes, levels = (decode(reader, node[part], depth + 1) for part in ("codes", "levels"))
+        if not _is_flat(levels.type):  # pyarrow can crash the process when it prints a dictionary of dictionaries.
+            raise Malformed("a dictionary's values are nested")
         if depth:  # pandas prints a nested cell by giving each of its codes a copy of the value.
             reader.reserve_memory(len(codes) * _largest_row_bytes(levels))
         return pa.DictionaryArray.from_arrays(codes, levels, ordered=expect(node["ordered"], bool))
@@ -153,8 +167,8 @@ def _take_rows(reader: Reader, size: object, dtype: Any, count: int) -> Any:
     return pa.Array.from_buffers(dtype, count, [None, pa.py_buffer(bytes(data))])
 
 
-def _encode_field(writer: Writer, field: Any, array: Any, depth: int) -> list[Any]:
-    return [field.name, field.nullable, encode(writer, array, depth + 1)]
+def _encode_field(writer: Writer, field: Any, array: Any) -> list[Any]:
+    return [field.name, field.nullable, encode(writer, array)]
 
 
 def _decode_field(reader: Reader, node: list[Any], depth: int) -> tuple[Any, Any]:
@@ -165,16 +179,16 @@ def _decode_field(reader: Reader, node: list[Any], depth: int) -> tuple[Any, Any
     return pa.field(expect(name, str), array.type, expect(nullable, bool)), array
 
 
-def _encode_lists(writer: Writer, values: Any, kind: str, depth: int) -> dict[str, Any]:
+def _encode_lists(writer: Writer, values: Any, kind: str) -> dict[str, Any]:
     """Lists travel as their lengths, and one column of all their items."""
     import pyarrow as pa
 
     dtype = values.type
-    lists = values.view(pa.list_(dtype.field(0))) if kind == "map" else values
+    lists = pa.ListArray.from_arrays(values.offsets, values.values) if kind == "map" else values
     return {
         "details": getattr(dtype, "keys_sorted" if kind == "map" else "list_size", None),
         "lengths": _attach_rows(writer, lists.value_lengths().cast(pa.uint32())),
-        "items": _encode_field(writer, dtype.field(0), lists.flatten(), depth),
+        "items": _encode_field(writer, dtype.field(0), lists.flatten()),
     }
 
 
@@ -205,9 +219,9 @@ def _decode_lists(reader: Reader, node: dict[str, Any], depth: int) -> Any:
 def _largest_row_bytes(array: Any) -> int:
     import pyarrow.compute as pc
 
-    if str(array.type) in ("string", "large_string"):
+    if _kind_of(array.type) in _TEXT + _BYTES:
         return int(pc.max(pc.binary_length(array)).as_py() or 0)
-    return _row_bytes(array.type) if _NAMED_IN_FULL.fullmatch(str(array.type)) else int(array.nbytes)
+    return _row_bytes(array.type)
 
 
 def _row_bytes(dtype: Any) -> int:

@@ -100,7 +100,7 @@ def _encode_column(writer: Writer, series: Any, depth: int) -> dict[str, Any]:
     writer.check_size(len(series))  # before anything is copied
     series = series.alias("")  # polars would take a name such as ^a$ for a pattern.
     present = _encode_numbers(writer, series.is_not_null())
-    return {"present": present, "dtype": type(series.dtype).__name__, **_encode_values(writer, series, depth)}
+    return {"present": present, "dtype": series.dtype.base_type().__name__, **_encode_values(writer, series, depth)}
 
 
 def _decode_column(reader: Reader, node: dict[str, Any], depth: int) -> Any:
@@ -125,7 +125,7 @@ def _decode_column(reader: Reader, node: dict[str, Any], depth: int) -> Any:
 def _encode_values(writer: Writer, series: Any, depth: int) -> dict[str, Any]:
     import polars as pl
 
-    dtype, kind = series.dtype, type(series.dtype).__name__
+    dtype, kind = series.dtype, series.dtype.base_type().__name__
     values = series.drop_nulls() if series.null_count() else series
     if kind in _STRUCT_CODES:
         return {"data": _encode_numbers(writer, values)}
@@ -174,7 +174,7 @@ def _decode_values(reader: Reader, node: dict[str, Any], count: int, depth: int)
 
 
 def _encode_numbers(writer: Writer, series: Any) -> int:
-    code = _STRUCT_CODES[type(series.dtype).__name__]
+    code = _STRUCT_CODES[series.dtype.base_type().__name__]
     writer.check_size(len(series) * struct.calcsize(code))
     data = bytearray()
     for start in range(0, len(series), _BATCH_ROWS):
