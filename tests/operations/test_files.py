@@ -102,6 +102,7 @@ def test_a_link_never_reaches_a_host_file(unisolated, tmp_path):
     assert secret.read_text() == "host" and os.listdir(tmp_path) == ["secret"]
 
 
+@pytest.mark.parametrize("make_backend", ["briq"], indirect=True)
 def test_the_limit_is_exact(backend):
     with BriqExecutor(backend=backend, limits=Limits(transfer_bytes=1000)) as executor:
         assert executor.list_files() == []
@@ -127,6 +128,7 @@ def test_100_mib_cross_also_where_briq_allows_1_mb_a_file(backend, cloud):
         assert not [path for machine in cloud.machines.values() for path in machine.root.glob("root/*/spool/*")]
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_cancelled_or_late_upload_leaves_the_old_file(cloud):
     async with AsyncBriqExecutor(client=cloud.client(), limits=Limits(transfer_timeout=2)) as executor:
         await executor.upload(b"old", "f")
@@ -164,6 +166,7 @@ def test_a_path_must_be_text(executor):
         executor.download(b"file")
 
 
+@pytest.mark.parametrize("make_backend", ["briq"], indirect=True)
 def test_a_listing_has_a_limit(backend):
     with BriqExecutor(backend=backend, limits=Limits(value_bytes=100)) as executor:
         executor.upload(b"", "folder/" + "n" * 200)

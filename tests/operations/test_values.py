@@ -1,6 +1,7 @@
 import datetime as dt
 import sys
 import zoneinfo
+from contextlib import closing
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -13,11 +14,19 @@ import pytest
 from PIL import Image
 from smolagents import AgentImage, AgentText
 
-from smolagents_briq import BriqExecutor, CodeError, Lifecycle, Limits, OutputLimitError
+from smolagents_briq import BriqBackend, BriqExecutor, CodeError, Lifecycle, Limits, OutputLimitError
+from support.fake_briq import Cloud
 from support.helpers import agent_for
 from support.values import FRAME, shape
 
 IMPORTS = "import collections, dataclasses, datetime, enum, uuid, numpy as np, pandas as pd, pydantic, sympy\n"
+
+
+@pytest.fixture(scope="module")
+def module_backend():
+    """Nothing here depends on the backend, and the guest's coverage can be measured on this one."""
+    with closing(Cloud()) as cloud:
+        yield BriqBackend(client=cloud.client())
 
 
 @pytest.fixture(scope="module")

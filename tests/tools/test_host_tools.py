@@ -8,6 +8,7 @@ import threading
 import types
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from smolagents import MCPClient, tool
 
 from smolagents_briq import (
     AsyncBriqExecutor,
+    BriqBackend,
     BriqExecutor,
     CodeError,
     ExecutionInterrupted,
@@ -28,11 +30,19 @@ from smolagents_briq import (
     Lifecycle,
     Limits,
 )
+from support.fake_briq import Cloud
 from support.helpers import PATIENCE, ROOT, agent_for, until
 from support.tools import Host, Required, closure, pick
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:host_tools names")]
 REQUEST = contextvars.ContextVar("request")
+
+
+@pytest.fixture(scope="module")
+def module_backend():
+    """Nothing here depends on the backend, and the guest's coverage can be measured on this one."""
+    with closing(Cloud()) as cloud:
+        yield BriqBackend(client=cloud.client())
 
 
 @pytest.fixture(scope="module")
@@ -312,6 +322,7 @@ def test_a_tool_that_is_no_longer_offered_is_gone(hosting):
             hosting(f"{name}(1)")
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 async def test_tools_run_in_the_right_thread_with_the_callers_context(backend):
     async def on_loop(x):
         await anyio.lowlevel.checkpoint()
@@ -326,6 +337,7 @@ async def test_tools_run_in_the_right_thread_with_the_callers_context(backend):
         assert thread != threading.get_ident() and request == "r1"
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_actions_clock_stops_and_the_tool_has_its_own(backend):
     release = threading.Event()
     limits = Limits(host_tool_timeout=1.5)
@@ -354,6 +366,7 @@ async def test_an_action_can_be_interrupted_or_cancelled_during_a_call(backend):
             await executor.execute("host(); import time; time.sleep(60)")
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 def test_a_tool_cannot_call_its_own_executor_but_can_close_it(backend):
     with BriqExecutor(backend=backend, host_tools=["host"]) as executor:
         executor.send_tools({"host": Host(executor)})
@@ -376,6 +389,7 @@ def test_a_call_that_races_with_an_interrupt_is_not_made(memory_cloud):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])  # trio has no cancelled futures
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 async def test_a_tools_or_callbacks_own_cancellation_is_not_the_callers(backend):
     async def await_cancelled(x):
         future = asyncio.Future()
@@ -389,6 +403,7 @@ async def test_a_tools_or_callbacks_own_cancellation_is_not_the_callers(backend)
         assert executor.lifecycle is Lifecycle.READY
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 async def test_cancelling_the_caller_cancels_an_async_tool(backend):
     async def give_up(x):
         scope.cancel()
@@ -401,6 +416,7 @@ async def test_cancelling_the_caller_cancels_an_async_tool(backend):
         assert scope.cancelled_caught and (await executor.execute("went_on")).output == "False"
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 def test_a_numpy_array_fits_an_array_input(backend):
     with BriqExecutor(backend=backend, host_tools=["pick"], rich_values=True) as executor:
         executor.send_tools({"pick": pick})

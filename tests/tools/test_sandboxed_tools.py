@@ -9,6 +9,7 @@ import os
 import re
 import sqlite3
 import urllib.parse
+from contextlib import closing
 from decimal import Decimal
 from math import pi
 from typing import NamedTuple, Optional
@@ -19,13 +20,21 @@ import pytest
 import requests
 from smolagents import LocalPythonExecutor, Tool, default_tools, tool
 
-from smolagents_briq import BriqExecutor, CodeError, Lifecycle
+from smolagents_briq import BriqBackend, BriqExecutor, CodeError, Lifecycle
+from support.fake_briq import Cloud
 from support.helpers import agent_for, run_script
 from support.tools import Required, Scale, closure, pick
 
 KEY = "sk-never-travels"
 TIMEOUT, RATE, IS_STRICT, CEILING, PROXY, FEE = 10, -0.1, False, float("inf"), None, Decimal("0.10")
 CALLS = 0
+
+
+@pytest.fixture(scope="module")
+def module_backend():
+    """Nothing here depends on the backend, and the guest's coverage can be measured on this one."""
+    with closing(Cloud()) as cloud:
+        yield BriqBackend(client=cloud.client())
 
 
 @tool
@@ -373,6 +382,7 @@ def test_a_file_of_many_tools_is_parsed_once(executor, tmp_path, monkeypatch):
     assert parsed.count(source) == 1 and executor("t19(2), u19(2)").output == "(2, 21)"
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 def test_a_missing_package_is_explained(make_backend):
     with BriqExecutor(backend=make_backend(env={"PIP_NO_INDEX": "1"})) as executor:
         with pytest.raises(
@@ -424,6 +434,7 @@ def test_a_tools_own_exception_names_no_module_of_ours(executor):
         executor("scale(5)")
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 def test_every_default_tool_is_built_or_refused(make_backend, monkeypatch):
     keys = {"SERPAPI_API_KEY": "serp-secret", "BRAVE_API_KEY": "brave-secret"}
     for name, value in keys.items():

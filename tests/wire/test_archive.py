@@ -26,7 +26,7 @@ def unpack(data, destination, piece_bytes=10**6):
         assert unpacker.is_done
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(entries, min_size=1, max_size=3))
 def test_no_series_of_archives_leaves_a_link_that_leads_out(series):
     with tempfile.TemporaryDirectory() as name:

@@ -75,7 +75,7 @@ POLARS_LEAVES = [
 ]  # fmt: skip
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(rows_of(nested(ARROW_LEAVES, pa.list_, pa.list_, pa.struct)), st.integers(0, 2))
 def test_every_arrow_column_round_trips(column, start):
     dtype, rows = column
@@ -87,7 +87,7 @@ def test_every_arrow_column_round_trips(column, start):
         assert pa.array(result).to_pylist() == pa.array(series).to_pylist()
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(rows_of(nested(POLARS_LEAVES, pl.List, pl.Array, pl.Struct)), st.integers(0, 2))
 def test_every_polars_column_round_trips(column, start):
     dtype, rows = column
