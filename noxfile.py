@@ -52,6 +52,13 @@ def oldest(session):
 
 
 @nox.session
+def libraries(session):
+    """Popular libraries, programs and some of CPython's own tests, each as a script and as an action."""
+    install(session, "test", "libraries")
+    session.run(*PYTEST, "tests/heavy/libraries.py", *session.posargs)
+
+
+@nox.session
 def lint(session):
     """ruff on everything; strict mypy, and the direction of imports, on src."""
     install(session, "lint")
@@ -98,6 +105,6 @@ def bench(session):
     """All of benchmarks/, or those named."""
     install(session, "test", "bench")
     session.run("python", "-m", "compileall", "-q", "src")
-    everything = ["latency", "starts", "footprint", "install", "throughput", "folders", "service_load"]
+    everything = ["latency", "starts", "footprint", "install", "throughput", "folders", "snapshots", "service_load"]
     for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py", env={"PYTHONPATH": "tests:docs/examples"})

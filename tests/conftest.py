@@ -9,7 +9,7 @@ from smolagents_briq._backends import backoff
 from smolagents_briq._backends.briq import backend as briq
 from support.clock import CLOCK
 from support.fake_briq import COVERAGE, Cloud
-from support.helpers import local_backend
+from support.helpers import local_backend, save_coverage
 from support.memory_machine import MemoryMachine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -97,6 +97,6 @@ def executor(module_executor):
     module_executor.execution_timeout, module_executor.on_output = 30, None
     module_executor("pass")  # takes any late text, and any news of a restart
     yield module_executor
-    if COVERAGE and module_executor.sandbox.id.startswith("bq_"):
+    if COVERAGE and module_executor.lifecycle == "ready":
         module_executor.execution_timeout, module_executor.on_output = 30, None
-        module_executor("__import__('coverage').Coverage.current().save()")  # the next test may kill the kernel
+        save_coverage(module_executor)  # the next test may kill the kernel

@@ -6,6 +6,11 @@ from smolagents_briq.testing import ScriptedModel
 from support.helpers import agent_for
 
 
+@pytest.fixture(scope="module")
+def module_backend(unisolated):
+    return unisolated()
+
+
 @pytest.mark.parametrize(
     ("code", "answer"),
     [

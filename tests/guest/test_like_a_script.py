@@ -141,6 +141,12 @@ def test_an_uncaught_error_in_a_fork_is_printed(executor):
     assert logs.endswith("ZeroDivisionError: division by zero\n1\n")
 
 
+def test_an_earlier_class_is_never_given_a_later_actions_source(executor):
+    executor("class Earlier: pass")
+    with pytest.raises(CodeError, match="OSError"):
+        executor("import inspect; inspect.getsource(Earlier)")
+
+
 def test_a_traceback_names_the_action_and_not_its_file(executor):
     with pytest.raises(CodeError, match=r'File "<action \d+>", line 1, in <module>'):
         executor("1/0")
@@ -177,7 +183,9 @@ def test_any_start_method_finds_the_actions_definitions_and_runs_none_again(exec
     code = f"""
 import multiprocessing
 print("once")
-def add(box): return Box(box.n + offset)
+def add(box):
+    try: 1/0
+    except: return Box(box.n + offset)
 with multiprocessing.get_context({method!r}).Pool(1, start, [10]) as pool:
     boxes = pool.map(add, [Box(1), Box(2)])
 [box.n for box in boxes if type(box) is Box]

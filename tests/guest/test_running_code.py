@@ -1,11 +1,18 @@
 """An action behaves as it would in CPython, and whatever it does is something that a model can act on."""
 
 import re
+import sys
 
 import pytest
 
 from smolagents_briq import BriqExecutor, CodeError, ExecutionTimeout, KernelDied, Lifecycle, Limits
-from support.helpers import agent_for
+from support.helpers import agent_for, local_backend
+
+
+@pytest.fixture(scope="module", params=["none", "local"])
+def module_backend(request, unisolated):
+    """What matters to a running action is whether it is isolated, and not how its request came."""
+    return unisolated() if request.param == "none" else local_backend()
 
 
 def failure(executor, code, kind=CodeError):
@@ -76,7 +83,7 @@ def test_logs_belong_to_their_own_action(executor):
         ("'\ud83d'", "UnicodeEncodeError", ["surrogates"]),
         ("raise ValueError(chr(0xD83D))", "ValueError", ["\\ud83d"]),
         ("input('name? ')", "EOFError", []),
-        ("import pdb; pdb.set_trace(); 1", "BdbQuit", []),
+        ("import pdb; pdb.set_trace(); 1", "BdbQuit" if sys.version_info < (3, 14) else "SystemExit", []),
         ("import sys; sys.exit(3)", "SystemExit", ["SystemExit: 3"]),
         ("exit('why')", "SystemExit", ["SystemExit: why"]),
         ("raise KeyboardInterrupt", "KeyboardInterrupt", []),

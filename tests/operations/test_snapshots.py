@@ -24,7 +24,7 @@ from smolagents_briq import (
     Lifecycle,
     Limits,
 )
-from support.helpers import local_backend, until
+from support.helpers import local_backend, save_coverage, until
 from support.wheels import make_wheel
 
 HEADER = struct.Struct(">16sIQI")
@@ -44,12 +44,14 @@ def pair(unisolated):
 @pytest.fixture
 def source(pair):
     pair[0].restore(pair[2])
-    return pair[0]
+    yield pair[0]
+    save_coverage(pair[0])
 
 
 @pytest.fixture
 def target(pair):
-    return pair[1]
+    yield pair[1]
+    save_coverage(pair[1])
 
 
 def crash(executor):
@@ -81,6 +83,9 @@ CARRIED_ON = {
     "enums": ("import enum\nclass Size(enum.Enum):\n    S = (1, 2)\n    def __init__(self, w, h): self.area = w * h\ns = Size.S", "s is Size.S, s.area, Size((1, 2))"),
     "named tuples": ("import collections, typing\nP = collections.namedtuple('P', 'x y')\nclass Q(typing.NamedTuple):\n    z: int = 1\np, q = P(1, 2), Q()", "p._replace(x=3), q, isinstance(p, P)"),
     "slots and ABCs": ("import abc\nclass A(abc.ABC):\n    __slots__ = ('x',)\n    @abc.abstractmethod\n    def f(self): ...\nclass B(A):\n    def f(self): return self.x\nb = B(); b.x = 4", "b.f(), A.__abstractmethods__"),
+    "slots refuse other names": ("class A:\n    __slots__ = ('x', '__y')\n    def __init__(self): self.x = self.__y = 1\na = A()", "hasattr(a, '__dict__'), a.x, a._A__y"),
+    "exceptions": ("class Bad(ValueError):\n    def __init__(self, n):\n        super().__init__(f'bad {n}'); self.n = n\nerrors = [Bad(1), OSError(2, 'no')]", "str(errors[0]), errors[0].n, errors[1].errno"),
+    "single dispatch": ("import functools\n@functools.singledispatch\ndef kind(x): return 'any'\nkind.register(int, lambda x: kind(None) + ' int')", "kind(1), kind('')"),
     "decorators": ("import functools as f, contextlib as c\n@f.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n@c.contextmanager\ndef ctx(): yield k\nclass A:\n    @f.cached_property\n    def p(self): return k\nk = 1", "k = 2\nwith ctx() as v: pass\nfib(50), v, A().p"),
     "a library's cached function": ("from urllib.parse import urlsplit; from os.path import join", "import urllib.parse; urlsplit is urllib.parse.urlsplit, join('a', 'b')"),
     "submodules": ("import xml.dom.minidom, os.path as p", "xml.dom.minidom.parseString('<a/>').firstChild.tagName, p.sep"),
@@ -255,6 +260,7 @@ def test_tools_and_secrets_are_not_saved(unisolated, target):
             "import os; key = 'Bearer ' + os.environ['KEY']; os.environ['COPY'] = key; env = os.environ; twice = double"
         )
         saved = executor.snapshot()
+        save_coverage(executor)
     assert saved.skipped == {"key": "it holds a value of secret_env"}
     assert b"hunter2" not in saved.data and b"Doubles" not in saved.data
     target.restore(saved)
@@ -328,11 +334,10 @@ def test_too_much_is_refused_and_named(unisolated):
         with pytest.raises(ValueError, match=r"50,001 bytes.*\(snapshot_bytes"):
             executor.restore(bytes(50_001))
         assert executor.lifecycle is Lifecycle.READY
+        save_coverage(executor)
 
 
-@pytest.mark.parametrize(
-    ("call", "error"), [("time.sleep, (60,)", ExecutionTimeout), ("os._exit, (1,)", KernelDied)]
-)
+@pytest.mark.parametrize(("call", "error"), [("time.sleep, (60,)", ExecutionTimeout), ("os.abort, ()", KernelDied)])
 def test_a_snapshot_that_hangs_or_crashes_its_kernel_is_given_up(source, unisolated, call, error):
     source(f"import os, time\nclass Trap:\n    def __reduce__(self): return {call}\ntrap = Trap()")
     with BriqExecutor(backend=unisolated(), recover=True, limits=Limits(transfer_timeout=1)) as executor:
@@ -349,6 +354,7 @@ def test_variables_that_are_no_pickle_are_an_error(target):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # The lifecycle machine cancels both calls on trio too.
 @pytest.mark.parametrize("call", ["snapshot", "restore"])
 async def test_a_cancelled_call_leaves_the_state_before_it_or_after_it(unisolated, tmp_path, call):
     code = f"""

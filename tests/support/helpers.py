@@ -88,6 +88,11 @@ def readable_by_all():
     return command
 
 
+def save_coverage(executor):
+    """A kernel is ended by SIGKILL, so one whose coverage is measured has to save it beforehand."""
+    executor("if 'coverage' in __import__('sys').modules: __import__('coverage').Coverage.current().save()")
+
+
 def installer_variables():
     """This machine's way to its package index, which a sandbox gets only by name."""
     return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}

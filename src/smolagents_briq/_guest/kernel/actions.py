@@ -41,7 +41,7 @@ class Actions:
 
     def run(self, source: str) -> Reply:
         """If the action was interrupted and has left work running, the reply asks for the kernel to be killed."""
-        self._prepare()
+        self._prepare(source)
         earlier_tasks = asyncio.all_tasks(self._loop)
         work = background.begin()
         self._answers.open_for(work)
@@ -56,11 +56,12 @@ class Actions:
             return replace(reply, kernel_lost=True)
         return reply
 
-    def _prepare(self) -> None:
+    def _prepare(self, source: str) -> None:
         if self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        importlib.invalidate_caches()  # for what was installed or uploaded since
+        if "import" in source:
+            importlib.invalidate_caches()  # for what was installed or uploaded since
         self._shell.user_ns.pop("__warningregistry__", None)  # it goes by line numbers, which start again
 
     def _attempt(self, source: str) -> tuple[Reply, bool]:
@@ -99,7 +100,8 @@ class Actions:
     def _evaluate(self, source: str) -> object:
         filename = self._sources.next_filename()
         source, tree = self._read(source, filename)
-        let_answers_through(tree)
+        if "except" in source:
+            let_answers_through(tree)
         statements = list(tree.body)
         last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
         codes = [compile(ast.Module(statements, []), filename, "exec", _FLAGS, dont_inherit=True)]

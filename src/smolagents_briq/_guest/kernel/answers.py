@@ -17,6 +17,9 @@ from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
 from . import background
 
+# A function may be sent to a worker process, where this finds nothing and so catches nothing.
+_FIND_ANSWERED = "__import__('builtins').__dict__.get('__answered__', ())"
+
 
 class Answered(BaseException):
     """Unwinds the action after its answer."""
@@ -32,7 +35,7 @@ class Answers:
         self._work: background.Work | None = None
         self._report_thread_error = threading.excepthook
         sys.modules["threading"].excepthook = self._on_thread_error  # type: ignore[attr-defined]
-        vars(builtins)["__answered__"] = Answered
+        vars(builtins)["__answered__"] = (Answered,)
 
     def open_for(self, work: background.Work) -> None:
         self._work, self.recorded = work, None
@@ -78,8 +81,10 @@ def let_answers_through(tree: ast.AST) -> None:
     """Keep `except:` from running on after an answer, as LocalPythonExecutor does."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Try) and any(map(_catches_everything, node.handlers)):
-            handler = ast.ExceptHandler(ast.Name("__answered__", ast.Load()), None, [ast.Raise()])
-            node.handlers.insert(0, ast.fix_missing_locations(ast.copy_location(handler, node.handlers[0])))
+            handler = ast.ExceptHandler(ast.parse(_FIND_ANSWERED, mode="eval").body, None, [ast.Raise()])
+            for part in ast.walk(handler):
+                ast.copy_location(part, node.handlers[0])
+            node.handlers.insert(0, handler)
 
 
 def _catches_everything(handler: ast.ExceptHandler) -> bool:

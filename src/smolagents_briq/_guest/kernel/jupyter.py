@@ -88,7 +88,7 @@ class Kernel(IPythonKernel):  # type: ignore[misc]
         if sys.platform != "linux":  # where the operating system ends us with the supervisor
             ParentPollerUnix().start()
         while True:
-            identities, message = self.session.recv(self._socket, mode=0)
+            identities, message = self.session.recv(self._socket, mode=0, content=False)
             self.shell_handlers[message["msg_type"]](self._socket, identities, message)
 
 

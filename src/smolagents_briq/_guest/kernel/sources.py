@@ -58,6 +58,15 @@ class Sources:
         finally:
             if is_written and os.getpid() == self._pid:  # a fork leaves it to its parent
                 _remove(script)
+            if "class" in source:
+                self._forget_class_lines()
+
+    def _forget_class_lines(self) -> None:
+        """From Python 3.13 on, `inspect.getsource` would look these lines up in a later action, and return them."""
+        for value in list(self._namespace.values()):
+            if issubclass(type(value), type) and vars(value).get("__module__") == "__main__":
+                with suppress(AttributeError, TypeError):
+                    type.__delattr__(value, "__firstlineno__")
 
 
 def _defines_something(codes: list[CodeType]) -> bool:

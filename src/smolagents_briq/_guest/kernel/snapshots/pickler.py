@@ -53,16 +53,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Reduction:
         if id(value) in self._by_id:
             return self._by_id[id(value)]
-        if not issubclass(type(value), (FunctionType, type, ModuleType)):
+        if not issubclass(type(value), (FunctionType, type, ModuleType, BaseException)):
             return NotImplemented
+        if isinstance(value, BaseException):
+            return _reduce_exception(value)
         if isinstance(value, ModuleType):
             return _reduce_module(value)
         if isinstance(value, FunctionType):
             return self._reduce_function(value)
         reduction = super().reducer_override(value)
-        if reduction is not NotImplemented and issubclass(value, enum.Enum):
+        if reduction is NotImplemented:
+            return reduction
+        if issubclass(value, enum.Enum):
             return _with_member_attributes(value, reduction)
-        return reduction
+        has_slots = "__slots__" in vars(value) and not issubclass(value, tuple)  # NamedTuple sets its own
+        return _with_slots(value, reduction) if has_slots else reduction
 
     def _reduce_function(self, function: FunctionType) -> Reduction:
         """cloudpickle would give each function a copy of its globals, and of the cells that it shares."""
@@ -71,6 +76,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduction = super().reducer_override(function)
             if reduction is NotImplemented:  # it can be imported
                 return reduction
+        if module == "functools" and hasattr(function, "registry"):
+            registry = dict(vars(function)["registry"])
+            return functools.singledispatch, (registry[object],), registry, None, None, rebuilders.set_registry
         if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
             return super().reducer_override(function)
         attributes = {}
@@ -92,6 +100,14 @@ def _reduce_module(module: ModuleType) -> Reduction:
         return NotImplemented
     submodules = [each for each in list(sys.modules) if each.startswith(f"{name}.") and "._" not in each]
     return rebuilders.module, (name, submodules)
+
+
+def _reduce_exception(error: BaseException) -> Reduction:
+    """pickle would call the class with the error's message, which the code's own `__init__` may not expect."""
+    kind = type(error)
+    if kind.__module__ != "__main__" or kind.__reduce__ is not BaseException.__reduce__:
+        return NotImplemented
+    return rebuilders.exception, (kind, error.args), vars(error)
 
 
 def _reduce_code(code: CodeType) -> Reduction:
@@ -132,6 +148,12 @@ def _with_member_attributes(kind: type[enum.Enum], reduction: Reduction) -> Redu
         for member in kind
     }
     return create, arguments, (set_state, state, members), None, None, rebuilders.set_enum_state
+
+
+def _with_slots(kind: type[Any], reduction: Reduction) -> Reduction:
+    """cloudpickle sets `__slots__` only once the class is made, when they have no effect."""
+    create, (metaclass, name, bases, body, *others), *rest = reduction
+    return create, (metaclass, name, bases, {**body, "__slots__": kind.__slots__}, *others), *rest
 
 
 _REDUCERS = {

@@ -73,6 +73,10 @@ def cached_function(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> 
     return functools.lru_cache(**parameters)(wrapped)
 
 
+def exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *arguments)
+
+
 def path_in_work(relative: str) -> Path:
     return work / relative
 
@@ -80,6 +84,11 @@ def path_in_work(relative: str) -> Path:
 def set_attributes(target: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
+
+
+def set_registry(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    for kind, implementation in registry.items():
+        dispatcher.register(kind, implementation)
 
 
 def set_enum_state(kind: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
