@@ -87,6 +87,7 @@ PROGRAMS = {
         try: time.sleep(60)
         except TimeoutError: print("rang")
     """,
+    "no other threads": "import threading\nprint([thread.name for thread in threading.enumerate()])",
     "logging": "import logging\nprint(logging.root.handlers)\nlogging.basicConfig(level='INFO')\nlogging.info('seen')",
     "a pool of processes": """
         import multiprocessing

@@ -68,8 +68,8 @@ COMMANDS = {
 # Each of these tests something that the kernel touches or could disturb.
 CPYTHON_TESTS = [
     *("json", "dataclasses", "contextlib", "context", "exceptions", "functools", "gc", "inspect", "linecache"),
-    *("pickle", "queue", "sched", "tempfile", "threading_local", "traceback", "warnings", "thread", "fork1"),
-    *("asyncio.test_runners", "asyncio.test_threads", "concurrent_futures.test_thread_pool"),
+    *("copy", "queue", "sched", "tempfile", "threading_local", "traceback", "warnings", "thread", "fork1"),
+    *("asyncio.test_timeouts", "asyncio.test_threads", "concurrent_futures.test_thread_pool"),
 ]
 RUN_CPYTHON_TESTS = """
     import contextlib, io, unittest

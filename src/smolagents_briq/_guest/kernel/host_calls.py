@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import os
+import queue
 import socket
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,9 +31,10 @@ class HostCalls:
         self._pid = os.getpid()
         self._action: int | None = None
         self._calls = 0
-        # Its one thread takes calls in turn, and no KeyboardInterrupt can cut it off mid-message.
-        self._sender = ThreadPoolExecutor(1)
-        self._sender.submit(threading.current_thread)  # started now, it is not taken for an action's
+        # One thread takes calls in turn, and no KeyboardInterrupt can cut it off mid-message. It is not a
+        # `threading.Thread`, since code that joins every other thread would wait for it for ever.
+        self._queue: queue.SimpleQueue[tuple[Future[Command], int | None, str, bytes]] = queue.SimpleQueue()
+        _thread.start_new_thread(self._send_in_turn, ())
 
     @contextmanager
     def open_for(self, action: int) -> Iterator[None]:
@@ -46,12 +48,24 @@ class HostCalls:
         if os.getpid() != self._pid:
             raise RuntimeError(f"{name} runs on the host, which a child process cannot call. Use threads.")
         arguments = encode_for_host([list(args), kwargs], f"In the call of {name}, argument", self.allowance)
-        answer = self._sender.submit(self._exchange, self._action, name, arguments).result()
+        outcome: Future[Command] = Future()
+        self._queue.put((outcome, self._action, name, arguments))
+        answer = outcome.result()
         if not isinstance(answer, ToolResult):
             raise KeyboardInterrupt
         if answer.error:
             raise exceptions.rebuild(**answer.error)
         return Decoder(Allowance()).decode(answer.body)
+
+    def _send_in_turn(self) -> None:
+        while True:
+            self._settle(*self._queue.get())
+
+    def _settle(self, outcome: Future[Command], action: int | None, name: str, arguments: bytes) -> None:
+        try:
+            outcome.set_result(self._exchange(action, name, arguments))
+        except Exception as error:
+            outcome.set_exception(error)
 
     def _exchange(self, action: int | None, name: str, arguments: bytes) -> Command:
         if action is None or action != self._action:
