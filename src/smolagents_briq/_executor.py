@@ -26,7 +26,6 @@ from ._operations.snapshots import Snapshot
 from ._operations.variables import send_variables
 from ._telemetry import logger as log
 from ._tools.toolbox import Toolbox
-from ._wire.messages import Request
 from ._wire.parsing import Buffer
 
 _NOT_FOR_AGENTS = (
@@ -279,25 +278,25 @@ class AsyncBriqExecutor(Owned):
 
     async def _restore(self, data: Snapshot | Buffer) -> dict[str, str]:
         missing, installed = await snapshots.restore(self._session, data, self.installed_packages)
-        self.installed_packages = list(dict.fromkeys([*self.installed_packages, *installed]))
+        self._note_installed(installed)
         return missing
 
     async def _install(self, wanted: list[str]) -> None:
         if not wanted:
             return
         self._announce(f"Installing what is missing of {len(wanted)} package(s)")
-        args = {"needs": await in_thread(packages.needs_of, wanted)}
-        reply = await self._session.request(Request("install", args, self._session.limits.install_timeout + 10))
-        if reply.status != "ok":
-            raise self._session.install_error(reply)
-        self.installed_packages = list(dict.fromkeys([*self.installed_packages, *wanted]))
+        if error := await self._session.try_install(await in_thread(packages.needs_of, wanted)):
+            raise error
+        self._note_installed(wanted)
 
     async def _send_tools(self, tools: Mapping[str, Any]) -> None:
         try:
             await self._toolbox.send(tools, self.installed_packages)
         finally:
-            installed = [*self.installed_packages, *self._toolbox.environment.installed]
-            self.installed_packages = list(dict.fromkeys(installed))
+            self._note_installed(self._toolbox.environment.installed)
+
+    def _note_installed(self, specs: list[str]) -> None:
+        self.installed_packages = list(dict.fromkeys([*self.installed_packages, *specs]))
 
     def _announce(self, text: str) -> None:
         log.info("%s", text)

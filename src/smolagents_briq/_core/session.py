@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import anyio
 
-from .._backends.protocol import Sandbox
+from .._backends.protocol import Needs, Sandbox
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, KernelDied, ProtocolError, SetupError
@@ -33,6 +33,7 @@ VARIABLES_FROM_SNAPSHOT = (
 )
 _TRANSFERS = ("upload", "download", "list")
 _REPORT_BYTES = 2**20
+_INSTALL_SLACK = 10  # so that the installer reaches its own deadline first, and says what it was doing
 
 
 class Session:
@@ -139,6 +140,12 @@ class Session:
                 raise ProtocolError("The sandbox's reply does not fit the request.")
             self.must_report_restart = True
         self.fail(Event.KERNEL_DIED, KernelDied(self.detail(reply.result)))
+
+    async def try_install(self, needs: Needs) -> SetupError | None:
+        """Install what is missing of these. If the installer fails, return the error, which poisons nothing."""
+        timeout = self.limits.install_timeout + _INSTALL_SLACK
+        reply = await self.request(Request("install", {"needs": needs}, timeout))
+        return None if reply.status == "ok" else self.install_error(reply)
 
     async def is_alive(self) -> bool:
         """Whether the kernel is there. A sandbox that answered a moment ago cannot have slept, and is not asked."""

@@ -137,10 +137,8 @@ class ToolEnvironment:
         if not requirements:
             return None
         logger.info("Sandbox %s: installing %s for tools", session.sandbox.label, ", ".join(requirements))
-        args = {"needs": [["", requirement] for requirement in requirements]}
-        reply = await session.request(Request("install", args, session.limits.install_timeout + 10))
-        if reply.status != "ok":
-            return str(session.install_error(reply))
+        if error := await session.try_install([["", requirement] for requirement in requirements]):
+            return str(error)
         self.installed += requirements
         return None
 
