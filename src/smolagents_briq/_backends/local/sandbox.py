@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
+import sys
 import threading
 import uuid
 from dataclasses import asdict, dataclass, replace
@@ -45,7 +46,6 @@ class LocalSandbox:
     """One supervisor, started under the isolation that the settings name."""
 
     poll_interval = 0.05
-    requirements: tuple[str, ...] = KERNEL_REQUIREMENTS
 
     def __init__(self, settings: Settings) -> None:
         self.handle: LocalHandle | None = None
@@ -53,6 +53,8 @@ class LocalSandbox:
         self.label = f"local-{uuid.uuid4().hex[:12]}"
         can_fetch = settings.install_network or settings.network is True or settings.isolation == "none"
         self.install_hint = "" if can_fetch else _OFFLINE_HINT
+        # This interpreter has them as our dependencies, and checking would be a tenth of a start.
+        self.requirements: tuple[str, ...] = () if settings.python == sys.executable else KERNEL_REQUIREMENTS
         self._settings = settings
         self._isolation: Isolation
         self._process: GuestProcess | None = None
