@@ -212,7 +212,8 @@ class AsyncBriqExecutor(Owned):
     async def snapshot(self) -> Snapshot:
         """Save the code's variables, the working folder's files and the list of packages.
 
-        Raises `ValueError` over `snapshot_bytes`, and `ExecutionTimeout` after `transfer_timeout`.
+        Raises `ValueError` over `snapshot_bytes`, `ExecutionTimeout` after `transfer_timeout`, and `KernelDied`,
+        even with `recover`, if the variables were lost before they could be saved.
         """
         return await self._owner.call("snapshot", self._snapshot)
 
@@ -261,6 +262,7 @@ class AsyncBriqExecutor(Owned):
         self.installed_packages = list(self._wanted)
 
     async def _execute(self, code: str) -> CodeOutput:
+        self.figures = []
         source, limit = code.encode("utf-8", "surrogatepass"), self._session.limits.code_bytes
         if len(source) > limit:
             raise Refused(

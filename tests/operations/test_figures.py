@@ -42,6 +42,13 @@ def test_figures_are_what_the_last_action_showed(executor, code, shown):
     assert executor.figures == []
 
 
+def test_code_that_is_refused_has_shown_nothing(executor):
+    executor(f"display({RED})")
+    with pytest.raises(ValueError, match="code_bytes"):
+        executor("#" * (Limits().code_bytes + 1))
+    assert executor.figures == []
+
+
 def test_each_show_starts_a_new_chart(executor):
     result = executor("plt.plot([1, 2]); plt.show(); plt.plot([1, 2]); plt.show(); final_answer('done')")
     first, second = executor.figures

@@ -347,6 +347,19 @@ def test_a_snapshot_that_hangs_or_crashes_its_kernel_is_given_up(source, unisola
     assert result.output == "False" and "could not be loaded" in result.logs
 
 
+def test_a_kernel_that_dies_while_saving_is_an_error_and_not_an_empty_snapshot(source):
+    source("import os\nclass Trap:\n    def __reduce__(self): os._exit(1)\ntrap = Trap()")
+    with pytest.raises(KernelDied):
+        source.snapshot()
+    assert "The kernel was restarted" in source("pass").logs
+
+
+def test_code_that_has_deleted_its_current_folder_can_be_saved(source, target):
+    source("import os, tempfile\nx = 1\nwith tempfile.TemporaryDirectory() as folder: os.chdir(folder)")
+    target.restore(source.snapshot())
+    assert target("x, os.listdir()").output == "(1, [])"
+
+
 def test_variables_that_are_no_pickle_are_an_error(target):
     with pytest.raises(ExecutorError, match="Only the snapshot's files were restored"):
         target.restore(forge(variables=b"nonsense"))

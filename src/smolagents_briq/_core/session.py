@@ -121,7 +121,8 @@ class Session:
 
     async def request(self, request: Request, max_body: int = _REPORT_BYTES) -> Reply:
         """Run a job that is safe to repeat, within its timeout. The reply is `ok` or `error`."""
-        attempts = 2 if self.recover else 1
+        # A second try at a snapshot would save the new kernel, and pass that off as the state that was lost.
+        attempts = 2 if self.recover and request.op != "snapshot" else 1
         for _ in range(attempts):
             async with self._stopping_if_cancelled():
                 await self._prepare()

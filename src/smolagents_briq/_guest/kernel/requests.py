@@ -97,6 +97,7 @@ class Requests:
         return reply
 
     def _snapshot(self, path: str, limit: int, secrets: list[str], reset: list[str]) -> Reply:
+        _return_to_remade_folder(self._work)
         with interruptible(), open(path, "wb") as file:
             self._variables.restore(reset)
             return Reply("ok", body=dump_json(self._save(file, limit, secrets)))
@@ -135,7 +136,7 @@ def _without_imports_from(work: Path) -> Iterator[None]:
 
 
 def _return_to_remade_folder(work: Path) -> None:
-    """If the code has deleted the folder that it was in, the next action starts in the working folder."""
+    """If the code has deleted the folder that it was in, go back to the working folder."""
     try:
         os.getcwd()
     except FileNotFoundError:
