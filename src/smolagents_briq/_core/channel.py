@@ -27,6 +27,7 @@ from .._wire.messages import (
     Stop,
     ToolCall,
     ToolResult,
+    is_start,
     pack,
     unpack_report,
 )
@@ -97,7 +98,7 @@ class Channel:
         while True:
             is_overdue = left <= 0  # decided before asking, so that only a fresh report can be held against it
             wait = min(max(left, 0), _LONGEST_WAIT)
-            if _is_start(command):
+            if is_start(command):
                 wait = min(wait, self._limits.boot_timeout)
             command = replace(
                 command, boot=self._boot, id=self._id, cursor=cursor, wait=wait, text_interval=text_interval
@@ -142,7 +143,7 @@ class Channel:
         began = backoff.clock.now()
         while True:
             try:
-                data = await self._sandbox.exchange(message, timer, max_header + self._max_body, _is_start(command))
+                data = await self._sandbox.exchange(message, timer, max_header + self._max_body, is_start(command))
             except SupervisorGone:
                 return _died(has_run=retries is not None or not is_opening)
             except Refused as refusal:
@@ -151,9 +152,9 @@ class Channel:
                 raise TransportError(str(refusal)) from refusal.__cause__  # its job is left running
             except ReplyLost as lost:
                 error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")
-                if is_opening and not _is_start(command):
+                if is_opening and not is_start(command):
                     self._machine.report(Event.REPLY_LOST, error)
-                limit = self._limits.boot_timeout if _is_start(command) else self._limits.transfer_timeout
+                limit = self._limits.boot_timeout if is_start(command) else self._limits.transfer_timeout
                 retries = retries or backoff.Backoff(min(limit, self._patience))
                 if self._machine.cause is error or not await retries.sleep(command.text_interval):
                     raise error from lost.__cause__
@@ -161,7 +162,7 @@ class Channel:
                 if retries:
                     self._patience -= backoff.clock.now() - began
                 report = await in_thread_if_large(len(data), self._validate, command, data, max_header)
-                if _is_start(command):
+                if is_start(command):
                     self._boot = report.boot
                 self._heard_at = time.time()
                 return report
@@ -175,16 +176,12 @@ class Channel:
             raise ProtocolError("The sandbox's reply is to another request.")
         if isinstance(report, Reply) and report.status == "foreign":
             return _died(has_run=True)
-        if report.boot != command.boot and not _is_start(command):
+        if report.boot != command.boot and not is_start(command):
             raise ProtocolError("The sandbox's reply is from another supervisor.")
         name = report.name if isinstance(report, Reply | ToolCall) else ""
         if len(report.body) > self._max_body or max(len(name), len(report.boot)) > _MAX_NAME_CHARS:
             raise ProtocolError("The sandbox's reply is over its size limit.")
         return report
-
-
-def _is_start(command: Command) -> bool:
-    return isinstance(command, Request) and command.op == "start"
 
 
 def _died(has_run: bool) -> Reply:

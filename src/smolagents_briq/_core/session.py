@@ -16,7 +16,7 @@ from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, KernelDied, ProtocolError, SetupError
 from .._limits import Limits
 from .._telemetry import logger, span
-from .._wire.messages import Reply, Request
+from .._wire.messages import TRANSFERS, Reply, Request
 from .._wire.text import DETAIL_CHARS, SHORTEST_SECRET, clip
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
@@ -31,7 +31,6 @@ VARIABLES_FROM_SNAPSHOT = (
     "The next action gets a new kernel. It starts from the variables, imports and functions of the last snapshot, "
     "and later ones are gone; the tools, the variables that you were given, packages and files remain."
 )
-_TRANSFERS = ("upload", "download", "list")
 _REPORT_BYTES = 2**20
 _INSTALL_SLACK = 10  # so that the installer reaches its own deadline first, and says what it was doing
 
@@ -134,7 +133,7 @@ class Session:
             if reply.status == "timeout":
                 seconds = min(request.timeout, self.limits.transfer_timeout)
                 error = ExecutionTimeout(f"The call was given up after {seconds:g} s (transfer_timeout).")
-                if request.op in _TRANSFERS:
+                if request.op in TRANSFERS:
                     raise error
                 self.fail(Event.TIMED_OUT, error)
             if reply.status != "died":
@@ -192,7 +191,7 @@ class Session:
         except BaseException:
             # A transfer is atomic, and the next job bars it. Anything else has to be stopped, in a task of
             # its own, which outlives this cancelled one and ends when the executor is closed.
-            if request.op not in _TRANSFERS and self._machine.state is Lifecycle.READY:
+            if request.op not in TRANSFERS and self._machine.state is Lifecycle.READY:
                 self._stopping = self._tasks.start(self._stop, request)
             raise
 

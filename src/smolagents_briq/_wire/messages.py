@@ -16,7 +16,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json
+from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json, printable
+from .text import DETAIL_CHARS, clip
 
 Op = Literal[
     "start",
@@ -32,6 +33,7 @@ Op = Literal[
     "list",
     "ping",
 ]
+TRANSFERS = ("upload", "download", "list")  # These need no kernel, and the next job bars one that is unfinished.
 Status = Literal[
     "ok",
     "final",  # the body is the final answer
@@ -139,6 +141,16 @@ class Reply(Report):
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in (Request, Poll, Stop, ToolResult)}
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in (Running, ToolCall, Reply)}
 _CHOICES = {"status": get_args(Status), "failure": get_args(Failure)}
+
+
+def is_start(command: Command) -> bool:
+    """Whether this starts a kernel, which is the one request that need not know the supervisor's boot id."""
+    return isinstance(command, Request) and command.op == "start"
+
+
+def error_reply(error: BaseException) -> Reply:
+    """The reply to a job that the guest itself could not carry out."""
+    return Reply("error", name=type(error).__name__, result=clip(printable(str(error)), DETAIL_CHARS))
 
 
 def pack(message: Message) -> bytes:

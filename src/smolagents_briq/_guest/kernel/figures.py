@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
+from ..._wire.values.images import pixel_count
 
 
 class Figures:
@@ -54,5 +55,5 @@ class Figures:
                 f"One action's figures may take {self.allowance.pixels:,} pixels (image_pixels) and "
                 f"{self.allowance.size:,} bytes (value_bytes) together. Show fewer or smaller ones."
             ) from None
-        self._pixels += max(image.width, 2) * image.height
+        self._pixels += pixel_count(*image.size)
         self._images.append(image)

@@ -46,6 +46,8 @@ class PlotlyLoader(SourceFileLoader):
         super().exec_module(module)
 
         class Renderer(module.ExternalRenderer):  # type: ignore[name-defined, misc]
+            """Says how to save the figure, in place of showing it."""
+
             def render(self, figure: Any) -> None:
                 print("[The figure is not shown: there is no display. Save it with fig.write_html('chart.html').]")
 

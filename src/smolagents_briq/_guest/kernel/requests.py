@@ -14,8 +14,7 @@ from typing import IO, Any
 
 from ..._wire import messages
 from ..._wire.messages import Reply, Request
-from ..._wire.parsing import dump_json, printable
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.parsing import dump_json
 from ..._wire.values.format import Allowance
 from . import spawning
 from .actions import Actions
@@ -52,8 +51,7 @@ class Requests:
         try:
             reply = self._perform(request)
         except BaseException as error:
-            text = clip(printable(str(error)), DETAIL_CHARS)
-            reply = Reply("error", name=type(error).__name__, result=text)
+            reply = messages.error_reply(error)
         return messages.pack(replace(reply, id=request.id))
 
     def _perform(self, request: Request) -> Reply:

@@ -9,6 +9,8 @@ from contextlib import suppress
 
 
 class Streams:
+    """Points `sys.stdout` and `sys.stderr`, and their descriptors, at the output pipe again after each action."""
+
     def __init__(self) -> None:
         self._pipe = os.dup(1)
         self._originals = {name: self._open(name) for name in ("stdin", "stdout", "stderr")}

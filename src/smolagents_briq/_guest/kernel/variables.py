@@ -13,6 +13,8 @@ from ..._wire.values.format import Allowance
 
 
 class Variables:
+    """Sets the variables that the host sends, and sets them back to those values when it asks."""
+
     def __init__(self, namespace: dict[str, Any], folder: Path) -> None:
         self._namespace = namespace
         self._folder = folder

@@ -9,9 +9,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..._wire.messages import Command, Reply, Report, Request, Running, Stop, ToolCall, ToolResult
-from ..._wire.parsing import printable
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.messages import (
+    Command,
+    Reply,
+    Report,
+    Request,
+    Running,
+    Stop,
+    ToolCall,
+    ToolResult,
+    error_reply,
+    is_start,
+)
 from .transcript import Transcript
 
 
@@ -85,8 +94,7 @@ class Supervisor:
             try:
                 reply = Reply("skipped") if job.is_stopping else self._perform(job)
             except Exception as error:  # the host must hear of a full disk, for one
-                text = clip(printable(str(error)), DETAIL_CHARS)
-                reply = Reply("error", name=type(error).__name__, result=text)
+                reply = error_reply(error)
             job.request = replace(job.request, body=b"")
             job.report(reply)
 
@@ -97,8 +105,7 @@ class Supervisor:
 
     def _apply(self, command: Command) -> Reply | None:
         """Return a reply if the command is refused."""
-        is_start = isinstance(command, Request) and command.op == "start"
-        if command.boot != self._boot and not is_start:
+        if command.boot != self._boot and not is_start(command):
             return Reply("foreign")
         if command.id < self._job.request.id:
             return Reply("skipped")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._wire.messages import Reply
+from ..._wire.messages import TRANSFERS, Reply
 from ..install.environment import Environment
 from ..install.installer import InstallCutShort, InstallFailed
 from .folder_archive import FolderArchive
@@ -33,7 +33,7 @@ class Operations:
 
     def perform(self, job: Job) -> Reply:
         request = job.request
-        if request.op in ("upload", "download", "list"):
+        if request.op in TRANSFERS:
             return self.transfers.perform(request, self._limits)
         self.transfers.abandon()
         try:

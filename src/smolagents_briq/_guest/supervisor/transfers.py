@@ -8,9 +8,8 @@ from typing import Any
 
 from ..._wire.archive.packing import pack, scan
 from ..._wire.archive.unpacking import Unpacker
-from ..._wire.messages import Reply, Request
-from ..._wire.parsing import Buffer, dump_json, printable
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.messages import Reply, Request, error_reply
+from ..._wire.parsing import Buffer, dump_json
 from . import files
 
 _INTERRUPTED = "the sandbox was restarted in the middle of it. Try again"
@@ -102,4 +101,4 @@ class Transfers:
         is_missing = isinstance(error, FileNotFoundError) and request.op != "upload"
         if is_missing and not self._locate(request.args["path"])[1].exists():
             return Reply("error", failure="missing_file")
-        return Reply("error", name=type(error).__name__, result=clip(printable(str(error)), DETAIL_CHARS))
+        return error_reply(error)

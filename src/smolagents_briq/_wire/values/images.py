@@ -14,7 +14,7 @@ _MAX_PIXEL_BYTES = 4
 
 def encode(writer: Writer, image: Any) -> dict[str, Any]:
     writer.modules.add("PIL")
-    writer.reserve_pixels(_pixel_count(*image.size))
+    writer.reserve_pixels(pixel_count(*image.size))
     node = {"__type__": "PIL.Image", "mode": image.mode, "size": list(image.size)}
     node["bytes"] = writer.attach(zlib.compress(image.tobytes(), 1))
     if image.mode in ("P", "PA") and image.palette:
@@ -27,7 +27,7 @@ def encode(writer: Writer, image: Any) -> dict[str, Any]:
 def encode_figure(writer: Writer, figure: Any) -> dict[str, Any]:
     from PIL import Image
 
-    pixels = _pixel_count(*(int(side) for side in figure.bbox.size))
+    pixels = pixel_count(*(int(side) for side in figure.bbox.size))
     writer.reserve_pixels(pixels)  # before it is drawn
     writer.reserve_pixels(-pixels)
     buffer = io.BytesIO()
@@ -41,7 +41,7 @@ def decode(reader: Reader, node: dict[str, Any]) -> Any:
     width, height = (expect(side, int) for side in node["size"])
     if width < 0 or height < 0 or node["mode"] not in Image.MODES:
         raise Malformed("impossible image")
-    reader.reserve_pixels(_pixel_count(width, height))
+    reader.reserve_pixels(pixel_count(width, height))
     pixels = zlib.decompressobj().decompress(reader.take(node["bytes"]), width * height * _MAX_PIXEL_BYTES + 1)
     image = Image.frombytes(node["mode"], (width, height), pixels)
     if "palette" in node:
@@ -52,5 +52,5 @@ def decode(reader: Reader, node: dict[str, Any]) -> Any:
     return image
 
 
-def _pixel_count(width: int, height: int) -> int:
+def pixel_count(width: int, height: int) -> int:
     return max(width, 2) * max(height, 1)  # Pillow keeps a pointer for each row, however narrow
