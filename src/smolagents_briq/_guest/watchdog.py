@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import processes
 from .supervisor import server
-from .supervisor.files import remove_tree
+from .trees import remove_tree
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _KILL_SECONDS = 3.0

@@ -18,7 +18,8 @@ from .._wire.archive.format import CHUNK_BYTES, ArchiveReader, Entry
 from .._wire.archive.packing import CannotPack, check_size, pack, scan
 from .._wire.archive.unpacking import CannotUnpack, Unpacker
 from .._wire.messages import Op, Request
-from .._wire.parsing import Buffer, Malformed, expect, is_printable, parse_json, printable
+from .._wire.parsing import Buffer, Malformed, expect, parse_json
+from .._wire.text import is_printable, printable
 
 T = TypeVar("T")
 Source = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes]

@@ -10,7 +10,8 @@ from .._core.session import Session
 from .._errors import ExecutorError, ProtocolError, Refused
 from .._wire import snapshot_header
 from .._wire.messages import Reply, Request
-from .._wire.parsing import Buffer, Malformed, expect, parse_json, printable
+from .._wire.parsing import Buffer, Malformed, expect, parse_json
+from .._wire.text import printable
 from . import packages
 
 _PICKLER = ["", "cloudpickle>=3.1,<4"]

@@ -16,7 +16,8 @@ from .._errors import ProtocolError
 from .._operations.packages import needs_of
 from .._telemetry import logger
 from .._wire.messages import Request
-from .._wire.parsing import Malformed, expect, parse_json, printable
+from .._wire.parsing import Malformed, expect, parse_json
+from .._wire.text import printable
 from .distributions import Package, package_of
 from .packing import PackedTool
 

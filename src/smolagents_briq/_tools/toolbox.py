@@ -14,7 +14,8 @@ from .._core.session import Session
 from .._errors import ProtocolError, Refused
 from .._runs import ungated
 from .._wire.messages import Request
-from .._wire.parsing import Malformed, expect, parse_json, printable
+from .._wire.parsing import Malformed, expect, parse_json
+from .._wire.text import printable
 from .environment import ToolEnvironment
 from .host import HostTools
 from .packing import PackedTool, is_stock_answer, pack_proxy, pack_source

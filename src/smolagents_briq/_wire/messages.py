@@ -16,8 +16,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from .parsing import Buffer, Malformed, dump_json, expect, is_printable, parse_json, printable
-from .text import DETAIL_CHARS, clip
+from .parsing import Buffer, Malformed, dump_json, expect, parse_json
+from .text import DETAIL_CHARS, clip, is_printable, printable
 
 Op = Literal[
     "start",

@@ -65,18 +65,6 @@ def expect(value: object, kind: type[T]) -> T:
     return value
 
 
-def is_printable(text: str) -> bool:
-    """Whether the text is free of lone surrogates, which crash whoever writes it out."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
-def printable(text: str) -> str:
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
 def _check_containers(data: bytes) -> None:
     if data.count(b"[") + data.count(b"{") <= _MAX_NESTING:
         return

@@ -1,9 +1,21 @@
-"""Fitting text into a budget."""
+"""Making text safe to print, and fitting it into a budget."""
 
 from __future__ import annotations
 
 DETAIL_CHARS = 4000  # how much is kept of the output of an installer or of a dying process
 SHORTEST_SECRET = 4  # Hiding a shorter one would garble the text, and give it away too.
+
+
+def is_printable(text: str) -> bool:
+    """Whether the text is free of lone surrogates, which crash whoever writes it out."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def clip(text: str, budget: int) -> str:

@@ -15,8 +15,8 @@ import anyio
 from ..._concurrency.threads import in_thread, in_thread_if_large, in_thread_within
 from ..._concurrency.timer import Timer
 from ..._errors import ProtocolError, Refused, SetupError, TransportError
-from ..._wire.parsing import expect, parse_json, printable
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.parsing import expect, parse_json
+from ..._wire.text import DETAIL_CHARS, clip, printable
 from ..backoff import Backoff
 from ..protocol import ReplyLost, SupervisorGone
 from ..remote import guest_files

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import ExitStack, suppress
 
 from ..._guest import processes
-from ..._guest.supervisor.files import remove_tree
+from ..._guest.trees import remove_tree
 from ..._wire.text import DETAIL_CHARS
 from .isolation.plan import Isolation, Plan
 

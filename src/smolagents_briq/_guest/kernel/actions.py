@@ -16,7 +16,7 @@ from typing import Any, cast
 from IPython.lib.pretty import pretty
 
 from ..._wire.messages import STOP_GRACE, Reply
-from ..._wire.parsing import printable
+from ..._wire.text import printable
 from ..._wire.values.format import TooLarge
 from . import background, coroutines, tracebacks
 from .answers import Answers, let_answers_through

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable
 from types import CodeType
 
-from ..._wire.parsing import printable
+from ..._wire.text import printable
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _ACTION_FILE = re.compile(r'[^"]*/actions/action_(\d+)\.py')

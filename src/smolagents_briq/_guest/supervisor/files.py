@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from ..._wire.parsing import printable
+from ..._wire.text import printable
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # how a listing shows a byte that is not UTF-8
@@ -59,23 +57,6 @@ def paths_below(root: Path, place: Path) -> Iterator[str]:
                     pending.append(f"{prefix}{entry.name}/")
                 else:
                     yield printable(prefix + entry.name)
-
-
-def remove_tree(folder: Path) -> None:
-    """Remove what the code has left, which may be read-only, nested without end, or a link to the user's files."""
-    with suppress(FileNotFoundError):
-        if folder.is_symlink() or not folder.is_dir():
-            return folder.unlink()
-        folder.chmod(stat.S_IRWXU)
-        pending = [folder]
-        while pending:
-            for entry in list(os.scandir(pending.pop())):
-                if entry.is_dir(follow_symlinks=False):
-                    os.chmod(entry, stat.S_IRWXU)
-                    pending.append(Path(entry).rename(folder / os.urandom(8).hex()))  # No path grows too long.
-                else:
-                    os.unlink(entry)
-        shutil.rmtree(folder)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ..._wire.parsing import Buffer
-from .files import remove_tree
+from ..trees import remove_tree
 
 
 class Stopped(Exception):

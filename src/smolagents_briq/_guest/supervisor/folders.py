@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from .files import remove_tree
+from ..trees import remove_tree
 from .mount_links import MountLinks
 from .options import Options
 

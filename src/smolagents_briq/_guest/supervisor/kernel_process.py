@@ -14,7 +14,8 @@ from typing import Any
 
 from ..._wire import messages
 from ..._wire.messages import STOP_GRACE, Reply, Report, Request, Status, Stop, ToolCall, ToolResult
-from ..._wire.parsing import Malformed, printable
+from ..._wire.parsing import Malformed
+from ..._wire.text import printable
 from .. import processes, sockets
 from .launcher import Launcher
 

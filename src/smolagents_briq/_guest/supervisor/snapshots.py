@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..._wire.messages import Op, Reply, Request
-from ..._wire.parsing import Malformed, dump_json, parse_json, printable
-from ..._wire.text import clip
+from ..._wire.parsing import Malformed, dump_json, parse_json
+from ..._wire.text import clip, printable
 from ..install.installer import InstallCutShort, InstallFailed
 from .folder_archive import Stopped
 from .jobs import Job

@@ -10,7 +10,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ..parsing import Buffer, Malformed, expect, is_printable, parse_json
+from ..parsing import Buffer, Malformed, expect, parse_json
+from ..text import is_printable
 from . import arrays, images, pandas_tables, polars_tables, zones
 from .attachments import Reader
 from .format import MAX_DEPTH, PREFIX, Allowance, distinct

@@ -10,7 +10,8 @@ from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
 
-from ..parsing import MAX_DIGITS, dump_json_in_pieces, is_printable
+from ..parsing import MAX_DIGITS, dump_json_in_pieces
+from ..text import is_printable
 from . import arrays, images, pandas_tables, polars_tables, zones
 from .attachments import Writer
 from .format import MAX_DEPTH, PREFIX, Allowance, Unsendable, is_instance

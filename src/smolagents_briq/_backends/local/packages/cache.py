@@ -20,7 +20,7 @@ from pathlib import Path
 
 import platformdirs
 
-from ...._guest.supervisor.files import remove_tree
+from ...._guest.trees import remove_tree
 
 _MAX_UNUSED_SECONDS = 30 * 24 * 3600
 _NEW_FOLDER_SECONDS = 60  # A new temporary folder is not locked at once.

@@ -16,7 +16,7 @@ from seccompy import Filter
 from seccompy.notify import Listener
 
 from ...._guest import processes
-from ...._guest.supervisor.files import remove_tree
+from ...._guest.trees import remove_tree
 from . import libc, rulesets, syscalls
 from .broker import Broker
 from .policy import Policy

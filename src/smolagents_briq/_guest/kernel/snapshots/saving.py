@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import IO
 
-from ...._wire.parsing import printable
+from ...._wire.text import printable
 
 _REASON_CHARS = 200
 
