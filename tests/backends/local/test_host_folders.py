@@ -9,7 +9,7 @@ import textwrap
 import psutil
 import pytest
 
-from smolagents_briq import BriqExecutor, CodeError, KernelDied, LocalBackend, SetupError
+from smolagents_briq import BriqExecutor, CodeError, ExecutorUnusable, KernelDied, LocalBackend, SetupError
 from support.fake_briq import COVERAGE
 from support.helpers import local_backend, start_script, wait_until
 
@@ -91,12 +91,22 @@ def test_a_workdir_is_worked_in_and_kept(isolation, repo, data, monkeypatch):
         executor("import os; open('new', 'w').write(open('state/kept').read()); os.chmod('new', 0o700)")
         executor.upload(b"sent", "uploaded")
         with pytest.raises(KernelDied):
-            executor("os._exit(1)")
+            executor("assert os.path.exists(__file__); os._exit(1)")
+        assert executor.list_files() == ["data", "new", "state", "uploaded", "users-link"]
         assert executor("print(open('data/more/table.csv').read(), open('uploaded').read())").logs.endswith(
             "a,b sent\n"
         )
     assert names(repo) == ["new", "state", "state/kept", "uploaded", "users-link"]
     assert (repo / "new").read_text() == "mine" and os.access(repo / "new", os.X_OK)
+
+
+def test_closing_during_an_action_leaves_no_script_in_the_workdir(isolation, repo):
+    before = names(repo)
+    with BriqExecutor(backend=LocalBackend(isolation=isolation, workdir=repo)) as executor:
+        executor.on_output = lambda text: executor.cleanup()
+        with pytest.raises(ExecutorUnusable):
+            executor("import time; print(open(__file__).read()); time.sleep(600)")
+    assert names(repo) == before
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def _install(folder: Path, host_has_gone: threading.Event) -> None:
     if os.path.isdir(so_far := os.environ.pop(SHARED_PACKAGES)):
         shutil.copytree(so_far, folder / "new" / present.root.name, symlinks=True)
     environment = Environment(folder / "new")
-    installer = Installer(environment, environment.home, request["timeout"], host_has_gone.is_set)
+    installer = Installer(environment, environment.state, request["timeout"], host_has_gone.is_set)
     installer.ensure(request["needs"])
     # pip skips a wheel whose version is installed already, though its contents may have changed.
     if wheels := [

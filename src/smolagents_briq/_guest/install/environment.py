@@ -41,14 +41,14 @@ class Environment:
     the host installs from outside, if it does, come between the two.
     """
 
-    def __init__(self, home: Path) -> None:
-        self.home = home
-        self.root = home / "python"
+    def __init__(self, state: Path) -> None:
+        self.state = state
+        self.root = state / "python"
         self._shared = [Path(os.environ[SHARED_PACKAGES])] if SHARED_PACKAGES in os.environ else []
         self.python = str(self.root / "bin" / "python")
         if not (self.root / "bin" / "pip").exists():
             self._create()
-        sys.path = [entry for entry in sys.path if entry not in _base_sites()] + _base_sites()
+        _add_to_import_path(_base_sites())
 
     @property
     def variables(self) -> dict[str, str]:
@@ -157,6 +157,12 @@ def _base_sites() -> list[str]:
     if site.ENABLE_USER_SITE:
         return [site.getusersitepackages(), *site.getsitepackages()]
     return site.getsitepackages()
+
+
+def _add_to_import_path(sites: list[str]) -> None:
+    """As in the kernel, they come in this order, and before the folders that their .pth files have added."""
+    first = next((index for index, entry in enumerate(sys.path) if entry in sites), len(sys.path))
+    sys.path[first:] = dict.fromkeys([*sites, *sys.path[first:]])
 
 
 def _hidden_source(distribution: Any) -> str | None:

@@ -82,7 +82,7 @@ class Installer:
             if variables is None:
                 return False
             # uv does not see the base's packages, and must not hide them behind other versions.
-            pins = self._environment.home / "pins.txt"
+            pins = self._environment.state / "pins.txt"
             pins.write_text("".join(f"{name}=={v}\n" for name, v in self._environment.versions().items()))
             variables["UV_CONSTRAINT"] = f"{variables.get('UV_CONSTRAINT', '')} {pins}".strip()
             if not self._environment.has_module("uv"):
@@ -95,15 +95,15 @@ class Installer:
         return True
 
     def _run(self, arguments: list[str], variables: dict[str, str] | None = None) -> str:
-        home = self._environment.home
-        with tempfile.TemporaryFile(dir=home) as output:
+        state = self._environment.state
+        with tempfile.TemporaryFile(dir=state) as output:
             process = subprocess.Popen(
                 [self._environment.python, "-m", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd=self._work,
-                env=self._environment.variables | _FIXED_VARIABLES | {"TMPDIR": str(home)} | (variables or {}),
+                env=self._environment.variables | _FIXED_VARIABLES | {"TMPDIR": str(state)} | (variables or {}),
             )
             finished = self._wait(process)
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))

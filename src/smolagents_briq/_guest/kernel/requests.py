@@ -38,7 +38,7 @@ class Requests:
         self._answers = Answers()
         self._figures = Figures()
         self._host = HostCalls(calls)
-        self._sources = Sources(shell.user_ns, state / "actions", work)
+        self._sources = Sources(shell.user_ns, state, work)
         self._actions = Actions(shell, self._answers, self._sources)
         self._variables = Variables(shell.user_ns, state / "variables")
         self._tools = Tools(shell.user_ns, state / "tools", self._host, self._answers)

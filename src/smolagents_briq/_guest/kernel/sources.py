@@ -13,6 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from ..script_file import ScriptFile
 from . import tracebacks
 
 
@@ -24,15 +25,16 @@ class Sources:
     `__file__` is running.
     """
 
-    def __init__(self, namespace: dict[str, Any], folder: Path, work: Path) -> None:
+    def __init__(self, namespace: dict[str, Any], state: Path, work: Path) -> None:
         self.count = 0
         self.has_seeded = False  # whether the code may have asked for random numbers that can be repeated
         self._namespace = namespace
-        self._folder = folder
+        self._folder = state / "actions"
         self._work = work
         self._script = ""
+        self._script_file = ScriptFile(state)
         self._pid = os.getpid()
-        folder.mkdir(exist_ok=True)
+        self._folder.mkdir(exist_ok=True)
 
     def next_filename(self) -> str:
         self.count += 1
@@ -44,7 +46,8 @@ class Sources:
         self.has_seeded = self.has_seeded or "seed(" in source
         data = source.encode()
         if _defines_something(codes):
-            _write(filename, data, "wb")
+            with suppress(OSError):  # The disk is full, and this may be the action that makes room.
+                Path(filename).write_bytes(data)
             weakref.finalize(self._latest, _remove, filename)
         script = f"{self._work}/action_{self.count}.py"
         linecache.cache.pop(self._script, None)
@@ -52,12 +55,14 @@ class Sources:
         if sys.argv[:1] == [self._script]:
             sys.argv[0] = script
         self._namespace["__file__"] = self._script = script
-        is_written = "__file__" in source and _mentions_file(tree) and _write(script, data, "xb")
+        needs_file = "__file__" in source and _mentions_file(tree)
+        if needs_file:
+            self._script_file.write(Path(script), data)
         try:
             yield
         finally:
-            if is_written and os.getpid() == self._pid:  # a fork leaves it to its parent
-                _remove(script)
+            if needs_file and os.getpid() == self._pid:  # a fork leaves it to its parent
+                self._script_file.remove()
             if "class" in source:
                 self._forget_class_lines()
 
@@ -75,16 +80,6 @@ def _defines_something(codes: list[CodeType]) -> bool:
 
 def _mentions_file(tree: ast.AST) -> bool:
     return any(isinstance(node, ast.Name) and node.id == "__file__" for node in ast.walk(tree))
-
-
-def _write(path: str, data: bytes, mode: str) -> bool:
-    """A full disk must not keep an action from running: it may be the one that makes room."""
-    try:
-        with open(path, mode) as file:
-            file.write(data)
-    except OSError:
-        return False
-    return True
 
 
 def _remove(path: str) -> None:

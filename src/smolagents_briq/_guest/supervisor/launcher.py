@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import processes
 from ..install.environment import Environment
+from ..script_file import ScriptFile
 from .memory import MemoryWatch
 
 _ENTRY = str(Path(__file__).parent.with_name("__main__.py"))
@@ -57,6 +58,7 @@ class Launcher:
             processes.send_signal([self.pid], signal.SIGKILL)  # it may be a zombie whose threads still run
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         self.death()
+        ScriptFile(self._environment.state).remove()
 
     def _find_spare(self) -> int:
         """The spare's process id, or 0 if there is none."""

@@ -21,6 +21,7 @@ from typing import BinaryIO
 from ..._wire import framing
 from ..._wire.messages import pack, unpack_command
 from .. import processes, sockets
+from ..script_file import ScriptFile
 from .folders import Folders
 from .jobs import Supervisor
 from .memory import MemoryWatch
@@ -52,6 +53,7 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
     finally:
         try:
             operations.transfers.abandon()  # The working folder may outlive the sandbox.
+            ScriptFile(folders.state).remove()
             folders.unlink_mounts()
             if os.getpid() != 1:  # when process 1 goes, the namespaces take everything with them
                 processes.kill_descendants(os.getpid())
