@@ -9,11 +9,17 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 HAS_PROC = os.path.exists("/proc/self/stat")
 _KILL_ROUNDS = 50
 _outsiders: set[tuple[str, int]] = set()  # The name and inode of each folder in /proc that Landlock hides.
+
+
+class _Process(NamedTuple):
+    parent: int
+    is_alive: bool
 
 
 def become_supervisor() -> None:
@@ -44,19 +50,20 @@ def limit(memory_mb: int, processes: int = 0) -> None:
 
 
 def running() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if HAS_PROC else set(_parents())
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if HAS_PROC else set(_process_table())
 
 
 def descendants(root: int, spared: Collection[int] = ()) -> list[int]:
     """The live processes below the root, without the spared ones and theirs."""
+    table = _process_table()
     children: dict[int, list[int]] = {}
-    for pid, parent in _parents().items():
+    for pid, process in table.items():
         if pid not in spared:
-            children.setdefault(parent, []).append(pid)
+            children.setdefault(process.parent, []).append(pid)
     found = [root]
-    for pid in found:
+    for pid in found:  # The search passes through the dead, since a child may have been read before they died.
         found += children.pop(pid, [])
-    return found[1:]
+    return [pid for pid in found[1:] if table[pid].is_alive]
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:
@@ -90,12 +97,12 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status} ({names.get(-status, 'unnamed')}){hint}"
 
 
-def _parents() -> dict[int, int]:
+def _process_table() -> dict[int, _Process]:
     if not HAS_PROC:
-        table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat=,comm="], capture_output=True).stdout
-        rows = [line.split() for line in table.splitlines()]
-        return {int(row[0]): int(row[1]) for row in rows if row[2][:1] != b"Z" and row[-1] != b"ps"}
-    parents = {}
+        listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat=,comm="], capture_output=True).stdout
+        rows = [line.split() for line in listing.splitlines()]
+        return {int(row[0]): _Process(int(row[1]), row[2][:1] != b"Z") for row in rows if row[-1] != b"ps"}
+    table = {}
     folders = {(entry.name, entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
     _outsiders.intersection_update(folders)
     for name, inode in folders - _outsiders:
@@ -108,9 +115,9 @@ def _parents() -> dict[int, int]:
             continue
         else:
             state, parent, threads = fields[0], int(fields[1]), int(fields[17])
-            if state != b"Z" or threads > 1:  # A process whose first thread has ended looks like a zombie.
-                parents[int(name)] = parent
-    return parents
+            # A process whose first thread has ended looks like a zombie.
+            table[int(name)] = _Process(parent, is_alive=state != b"Z" or threads > 1)
+    return table
 
 
 def _prctl(option: int, value: int) -> None:

@@ -43,7 +43,9 @@ class GuestProcess:
     def wait(self, timeout: float) -> int | None:
         """Its exit status, or None if it is still running after `timeout`."""
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
+            if self._process.returncode is None and self._process.wait(timeout) != 0:
+                # It may have left processes behind. Later, its number could be that of a stranger's session.
+                processes.kill_session(self._process.pid)
         return self._process.returncode
 
     def read_stderr(self) -> str:
@@ -59,7 +61,7 @@ class GuestProcess:
         """Give it a moment to exit, kill what is left, and remove its folder. This can be repeated."""
         assert self._process.stderr is not None
         if not self._process.stderr.closed:
-            if self.wait(min(_EXIT_GRACE, timeout / 2)) != 0:
+            if self.wait(min(_EXIT_GRACE, timeout / 2)) is None:
                 processes.kill_session(self._process.pid)
                 self._process.wait(timeout / 2)
             self._process.stderr.close()
