@@ -21,7 +21,7 @@ async def test_actions_and_transfers_ride_out_an_outage(memory_cloud, seconds, f
         assert (await executor.execute("echo 1")).output == "1"
         memory_cloud.begin_outage(seconds, fault)
         await executor.upload(b"data", "file")
-        assert memory_cloud.machine.ran == ["echo 1"] and memory_cloud.machine.files == {"file": b"data"}
+        assert memory_cloud.machine.ran == ["echo 1"] and await executor.download("file") == b"data"
 
 
 @pytest.mark.parametrize("recover", [False, True])
