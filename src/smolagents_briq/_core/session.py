@@ -17,7 +17,7 @@ from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, Ker
 from .._limits import Limits
 from .._telemetry import logger, span
 from .._wire.messages import TRANSFERS, Reply, Request
-from .._wire.text import DETAIL_CHARS, SHORTEST_SECRET, clip
+from .._wire.text import DETAIL_CHARS, clip, redact
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
 from .lifecycle import Event, Lifecycle, StateMachine
@@ -67,7 +67,7 @@ class Session:
         self.interrupt: anyio.CancelScope | None = None  # Cancelling it stops the latest action.
         self._machine = machine
         self._tasks = tasks
-        self._secrets = sorted((each for each in secrets if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
+        self._secrets = list(secrets)
         self._channel = Channel(sandbox, machine, limits)
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None
@@ -171,9 +171,7 @@ class Session:
         return [hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest() for secret in self._secrets]
 
     def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return redact(text, self._secrets)
 
     async def _prepare(self) -> None:
         if not self._has_kernel:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 DETAIL_CHARS = 4000  # how much is kept of the output of an installer or of a dying process
-SHORTEST_SECRET = 4  # Hiding a shorter one would garble the text, and give it away too.
+_SHORTEST_SECRET = 4  # Hiding a shorter one would garble the text, and give it away too.
 
 
 def is_printable(text: str) -> bool:
@@ -16,6 +19,14 @@ def is_printable(text: str) -> bool:
 
 def printable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def redact(text: str, secrets: Iterable[str], flags: int = 0) -> str:
+    """Hide each secret. The longest goes first, since it may contain another."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = re.sub(re.escape(secret), "***", text, flags=flags)
+    return text
 
 
 def clip(text: str, budget: int) -> str:

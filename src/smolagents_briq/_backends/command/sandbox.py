@@ -18,7 +18,7 @@ from pathlib import Path
 from ..._concurrency.threads import in_thread
 from ..._concurrency.timer import Timer
 from ..._errors import SetupError, TransportError
-from ..._wire.text import DETAIL_CHARS, clip
+from ..._wire.text import DETAIL_CHARS, clip, redact
 from ..remote import RemoteSandbox, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
 from .boot import HOST_VARIABLES, READY
@@ -154,6 +154,4 @@ class CommandSandbox(RemoteSandbox):
     def _quote(self, process: CommandProcess, output: bytes | bytearray) -> str:
         """What the command has printed, without Python's prompt or our secrets."""
         text = (output.replace(READY, b"").decode(errors="replace") + process.read_stderr()).replace(_PROMPT, "")
-        for secret in sorted(filter(None, self._secret_env.values()), key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return clip(text.strip(), DETAIL_CHARS)
+        return clip(redact(text, self._secret_env.values()).strip(), DETAIL_CHARS)

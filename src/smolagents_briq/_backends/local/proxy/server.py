@@ -13,7 +13,7 @@ import h11
 from anyio.abc import ByteStream, SocketStream, TaskStatus
 
 from ...._telemetry import logger
-from ...._wire.text import SHORTEST_SECRET
+from ...._wire.text import redact
 from . import messages, relay, sockets
 from .allowlist import Address, Allowlist, Destination
 from .messages import ProxyError
@@ -37,7 +37,7 @@ class Proxy:
     def __init__(self, allowlist: Allowlist, label: str, secrets: Iterable[str] = ()) -> None:
         self._allowlist = allowlist
         self._label = label
-        self._secrets = sorted((each for each in secrets if len(each) >= SHORTEST_SECRET), key=len, reverse=True)
+        self._secrets = list(secrets)
         self._slots = anyio.Semaphore(MAX_CONNECTIONS)
         # Slow lookups must not use up the threads that anyio and asyncio share with the application.
         self._lookups = anyio.CapacityLimiter(_MAX_LOOKUPS)
@@ -140,15 +140,10 @@ class Proxy:
         text = f"The connection to {destination} was refused: {reason}."
         if destination not in self._logged and len(self._logged) < _MAX_LOGGED:
             self._logged.add(destination)
-            logger.warning("Sandbox %s: %s", self._label, self._redact(text))
+            # The code may have put a secret in the host's name, which has since been changed to lower case.
+            logger.warning("Sandbox %s: %s", self._label, redact(text, self._secrets, re.IGNORECASE))
         self._refusal = f"{text} The code may use only: {', '.join(self._allowlist.entries)}"
         return ProxyError(403, self._refusal)
-
-    def _redact(self, text: str) -> str:
-        """The code may have put a secret in a host's name, which has since been changed to lower case."""
-        for secret in self._secrets:
-            text = re.sub(re.escape(secret), "***", text, flags=re.IGNORECASE)
-        return text
 
 
 async def _read_request(client: relay.Peer) -> h11.Request:
