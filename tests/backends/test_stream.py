@@ -35,8 +35,9 @@ def test_a_local_supervisor_is_distrusted_too(unisolated, tmp_path, reply, words
         f"import os, time\nos.read(0, 99999); os.write(1, {reply}); os.close(0); os.close(1)\n"
         "time.sleep(60)"  # and it ignores the end of the stream
     )
+    limits = Limits(boot_timeout=2, cleanup_timeout=2)
     with pytest.raises(SetupError, match=words):
-        BriqExecutor(backend=unisolated(env={"PYTHONPATH": str(tmp_path)}), limits=Limits(cleanup_timeout=2))
+        BriqExecutor(backend=unisolated(env={"PYTHONPATH": str(tmp_path)}), limits=limits)
 
 
 def test_text_before_the_guest_starts_is_skipped(unisolated, tmp_path):

@@ -191,7 +191,7 @@ class ExecutorMachine(OnALoop):
                 return SetupError
             return ProtocolError if fault in MALFORMED and self.kernel != "gone" else TransportError
         finds_no_kernel = self.kernel == "cold" or (self.kernel == "dead" and kind not in ("file", "restore"))
-        if finds_no_kernel and (kind == "action" or not self.recover):
+        if finds_no_kernel and (kind in ("action", "snapshot") or not self.recover):
             result = KernelDied
         if not (self.kernel == "dead" and kind == "file"):
             self.kernel = "known dead" if result is KernelDied else "alive"
@@ -311,7 +311,7 @@ class ExecutorMachine(OnALoop):
         async def take():
             self.snapshots.append((await self.executor.snapshot(), dict(self.files)))
 
-        self.check("values", fault, None, take)
+        self.check("snapshot", fault, None, take)
 
     @precondition(lambda self: self.snapshots)
     @rule(index=st.integers(0, 9), fault=faults)

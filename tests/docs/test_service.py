@@ -203,7 +203,8 @@ def two_workers(folder):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         command = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "docs/examples", "--factory"]
         command += ["service:from_environment", "--workers", "2", "--fd", str(listener.fileno())]
-        command += ["--timeout-keep-alive", "600", "--timeout-worker-healthcheck", "600"]
+        # If uvicorn pings a worker just as we kill it, it ignores signals until that check has timed out.
+        command += ["--timeout-keep-alive", "600", "--timeout-worker-healthcheck", str(PATIENCE // 2)]
         with (folder / "log").open("w") as log:
             server = psutil.Popen(command, cwd=folder, pass_fds=[listener.fileno()], stdout=log, stderr=log)
 
