@@ -430,6 +430,7 @@ class ExecutorMachine(OnALoop):
 
 
 @pytest.mark.timeout(3600 if os.environ.get("SOAK") else 240)
-def test_the_executor_follows_its_model(anyio_backend, quick_retries, caplog):
+def test_the_executor_follows_its_model(anyio_backend, quick_retries, caplog, monkeypatch):
+    monkeypatch.setattr("smolagents_briq._concurrency.tasks._POLL_SECONDS", 0.005)
     caplog.set_level(logging.INFO, "smolagents_briq")
     ExecutorMachine.explore(anyio_backend, examples=120)
