@@ -51,7 +51,7 @@ def measure(name, share):
             "snapshot": partial(timed, source.snapshot),
             "restore": partial(restore, data),
         }
-        return in_turns(f"{name}, {len(data) / 1e6:.0f} MB", contestants, 3, self_timed=True)
+        return in_turns(f"{name}, {len(data) / 1e6:.0f} MB", contestants, 7, self_timed=True)
 
 
 if __name__ == "__main__":

@@ -54,8 +54,6 @@ def save(
     names = sorted(variables, key=lambda name: _is_data(variables[name]))
     skipped: dict[str, str] = {}
     while True:
-        file.seek(0)
-        file.truncate()
         pickler = make_pickler(file)
         pickler.dump(surroundings)
         wanted = {name: variables[name] for name in names if name not in skipped}
@@ -64,6 +62,8 @@ def save(
             pickler.dump(skipped)
             return skipped
         skipped |= failures
+        file.seek(0)
+        file.truncate()
 
 
 def find_failures(
