@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -70,7 +71,8 @@ def _become_guest(policy: Policy, ruleset: Ruleset, syscall_filter: Filter, ward
         ruleset.restrict()
         listener = syscall_filter.load()
         assert listener is not None
-        socket.send_fds(warden, [b"!"], [listener.fileno()])
+        # Until the warden has this, opening a file would wait for ever, and `socket.send_fds` may import a module.
+        warden.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))])
         os.execve(policy.argv[0], policy.argv, policy.variables)
     except OSError as error:
         print(f"landlock: {error}", file=sys.stderr, flush=True)
