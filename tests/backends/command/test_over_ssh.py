@@ -69,6 +69,6 @@ def test_a_refused_login_is_quoted(ssh, tmp_path):
 
 def test_a_terminal_is_refused_before_any_secret_is_sent(ssh):
     backend = CommandBackend(["ssh", "-tt", *ssh[1:]], python=sys.executable, secret_env={"KEY": SECRET})
-    with pytest.raises(SetupError, match=r"\nThe command gives Python a terminal") as caught:
+    with pytest.raises(SetupError, match=r"^The command gives Python a terminal.*-t option.$") as caught:
         BriqExecutor(backend=backend)
     assert "KEY" not in str(caught.value)

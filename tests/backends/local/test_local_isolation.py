@@ -30,6 +30,7 @@ WITHOUT_NAMESPACES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disa
 PRELUDE = """
 import ctypes, fcntl, os, resource, signal, socket, struct, subprocess, sys, time
 libc = ctypes.CDLL(None, use_errno=True)
+PIDFD_SEND_SIGNAL, PIDFD_OPEN = 424, 434  # Some builds of Python have no functions for these.
 def c(result):
     if result == -1: raise OSError(ctypes.get_errno(), 'failed')
 def succeeding(attempts):
@@ -184,7 +185,7 @@ def test_no_other_process_can_be_read_signalled_or_slowed(jail, bystander):
         os.killpg(bystander, signal.SIGTERM)
         c(libc.tgkill(bystander, bystander, signal.SIGTERM))
         c(libc.sigqueue(bystander, signal.SIGTERM, 0))
-        signal.pidfd_send_signal(os.pidfd_open(bystander), signal.SIGTERM)
+        c(libc.syscall(PIDFD_SEND_SIGNAL, libc.syscall(PIDFD_OPEN, bystander, 0), signal.SIGTERM, None, 0))
         fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, bystander)
         fcntl.ioctl(socket.socketpair()[0], 0x8901, struct.pack('i', bystander))
         c(libc.ptrace(0x4206, pid, 0, 0))

@@ -11,12 +11,14 @@ import sys
 import tempfile
 
 READY = b"\0smolagents-briq boot\0"
+HAS_TERMINAL = b"\0smolagents-briq terminal\0"
 HOST_VARIABLES = "SMOLAGENTS_BRIQ_HOST_VARIABLES"  # names what the command may have let through from the host
 
 
 def main(size: int) -> None:
-    if os.isatty(0):
-        sys.exit("The command gives Python a terminal, which garbles data. Leave out its -t option.")
+    if os.isatty(0):  # A message from here would be lost in the terminal's echo of this file.
+        os.write(1, HAS_TERMINAL)
+        sys.exit(1)
     if sys.version_info[:2] < (3, 10):  # noqa: UP036 (this is the far end's Python)
         sys.exit("The Python there is older than 3.10. Name a newer one with python=.")
     os.write(1, READY)

@@ -21,7 +21,7 @@ from ..._errors import SetupError, TransportError
 from ..._wire.text import DETAIL_CHARS, clip, redact
 from ..remote import RemoteSandbox, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
-from .boot import HOST_VARIABLES, READY
+from .boot import HAS_TERMINAL, HOST_VARIABLES, READY
 from .process import CommandProcess
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9_/.][A-Za-z0-9_/.+-]*")
@@ -133,6 +133,10 @@ class CommandSandbox(RemoteSandbox):
             if not data:
                 raise SetupError(f"The sandbox did not start. {self._describe_end(output)}")
             output += data
+            if HAS_TERMINAL in output:
+                raise SetupError(
+                    "The command gives Python a terminal, which garbles data. Leave out its -t option."
+                )
             if READY in output:
                 unsent = memoryview(payload)
 
