@@ -28,7 +28,7 @@ from support.helpers import local_backend, save_coverage, until
 from support.wheels import make_wheel
 
 HEADER = struct.Struct(">16sIQI")
-FIXTURE = Path(__file__).with_name("snapshot-version-1.bin")
+FIXTURE = Path(__file__).with_name("stored") / "version-1-small.bin"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,79 @@
+"""Snapshots that released versions made still open.
+
+`version-1-varied.bin` was made by 0.3.0 on Python 3.11, after it had run `version-1-varied.txt` as one action.
+"""
+
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from smolagents_briq import BriqExecutor
+
+STORED = Path(__file__).with_name("stored")
+DATA = {
+    "plain": "{'n': 2**70, 'z': 1j, 'b': b'\\0', 't': (1, [2]), 's': frozenset({3}), 'r': range(4)}",
+    "list(map(str, amounts))": "['1.10', '1/3', '2024-02-29']",
+    "counts['a'], groups['new'], recent.maxlen, pattern.match('AA')[0]": "2, [], 2, 'AA'",
+    "aliases['one'] is aliases['other'] is shared, cycle[0] is cycle": "True, True",
+    "place.read_bytes(), open('../link', 'rb').read()": "bytes(range(256)), bytes(range(256))",
+    "sorted(os.listdir()), open('résumé.txt').read()": "['bytes.bin', 'empty', 'résumé.txt'], 'café'",
+    "os.stat('../run.sh').st_mode & 0o777, os.stat('../run.sh').st_mtime": "0o755, 1e9",
+    "environment is os.environ, out is sys.stdout, os.environ['STAGE'], os.getcwd() in sys.path": "True, True, 'saved', True",
+    "basket.total(), type(basket) is shop.prices.Basket, cost is shop.prices.cost": "6, True, True",
+    "xml.dom.minidom.parseString('<a/>').firstChild.tagName": "'a'",
+    "array.tolist()": "[[0, 1, 2], [3, 4, 5]]",
+    "random.random(), np.random.rand()": f"{random.Random(7).random()}, {np.random.RandomState(7).rand()}",
+}
+CODE = {
+    "(rate := 10), scale(2), double(2)": "10, 21, 20",
+    "add(), read()": "None, 2",
+    "square(3), square.cache_parameters()['maxsize'], kind(1), kind('')": "9, 7, 'int', 'other'",
+    "point, dataclasses.replace(point, x=2).x, pair._asdict()": "Point(1), 2, {'left': 1, 'right': 0}",
+    "slim.value, hasattr(slim, '__dict__'), planet is Planet.EARTH, planet.mass": "5, False, True, 5.97",
+    "shape.name(), shape.sides, str(error), error.count": "'square shape', 0, 'no tea', 2",
+}
+CODE_NAMES = {
+    "scale",
+    "make_counter",
+    "add",
+    "read",
+    "square",
+    "kind",
+    "_",
+    "double",
+    "Point",
+    "point",
+    "Pair",
+    "pair",
+}
+CODE_NAMES |= {"Planet", "planet", "Shape", "Square", "shape", "OutOfStock", "error"}
+IS_SAME_PYTHON = sys.version_info[:2] == (3, 11)
+
+
+@pytest.fixture(scope="module")
+def restored(unisolated):
+    with BriqExecutor(backend=unisolated()) as executor:
+        yield executor, executor.restore((STORED / "version-1-varied.bin").read_bytes())
+
+
+def test_only_what_was_skipped_or_compiled_for_another_python_is_missing(restored):
+    assert {"lock"} <= set(restored[1]) <= ({"lock"} if IS_SAME_PYTHON else {"lock", "table", *CODE_NAMES})
+
+
+def test_values_files_and_settings_come_back(restored):
+    executor, missing = restored
+    for expression, expected in DATA.items():
+        assert executor(f"repr(({expression}))").output == executor(f"repr(({expected}))").output
+    if "table" not in missing:
+        assert executor("table.to_dict('list')").output == "{'n': [1, 2], 'x': [0.5, 1.5]}"
+    assert executor("finish(3)").output == 3
+
+
+@pytest.mark.skipif(not IS_SAME_PYTHON, reason="its functions were compiled by Python 3.11")
+def test_functions_and_classes_come_back(restored):
+    executor, _ = restored
+    for expression, expected in CODE.items():
+        assert executor(f"repr(({expression}))").output == executor(f"repr(({expected}))").output
