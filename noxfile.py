@@ -87,7 +87,7 @@ def package(session):
 def soak(session):
     """Both state machines, unseeded, for over 100,000 steps; and 200 local sandboxes, which must leave nothing."""
     install(session, "test")
-    machines = ("tests/core/test_lifecycle_machine.py", "tests/test_pool_machine.py")
+    machines = ("tests/core/test_lifecycle_machine.py", "tests/pool/test_pool_machine.py")
     session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "10"})
     session.run("pytest", "tests/backends/local/test_nothing_is_left.py", "-k", "many_cycles", env={"SOAK": "1"})
 

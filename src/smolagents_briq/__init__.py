@@ -1,5 +1,6 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
+from ._agents import managed as _managed  # noqa: F401 (it registers agents as host tools)
 from ._agents.figures import attach_figures
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
 from ._agents.sandboxing import sandboxed
@@ -21,11 +22,10 @@ from ._errors import (
     SetupError,
     TransportError,
 )
-from ._executor import AsyncBriqExecutor
+from ._executors.public import AsyncBriqExecutor, BriqExecutor
 from ._limits import Limits
 from ._operations.snapshots import Snapshot
-from ._pool import ExecutorPool, PoolStats
-from ._threaded import BriqExecutor
+from ._pool.pool import ExecutorPool, PoolStats
 
 __all__ = [
     "AsyncBriqExecutor",

@@ -18,7 +18,7 @@ from ._backends.local.backend import LocalBackend
 from ._backends.protocol import Backend
 from ._core.lifecycle import Lifecycle
 from ._errors import CodeError, ExecutionTimeout, ExecutorError, ExecutorUnusable, SetupError
-from ._threaded import BriqExecutor
+from ._executors.public import BriqExecutor
 
 _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 

@@ -58,10 +58,6 @@ class PoolTimeout(ExecutorError, TimeoutError):
     """No executor became free within the `timeout` of a lease."""
 
 
-class Refused(ValueError, ExecutorError):
-    """The caller's input cannot be sent faithfully. Nothing has changed."""
-
-
 def raise_with_cleanup(first: BaseException | None, cleanup: Exception) -> None:
     """Report a failed cleanup without hiding `first`. If this returns, the caller re-raises `first`."""
     if first is None:

@@ -1,5 +1,5 @@
 """The module from which code written for 0.1.0 imports the executor."""
 
-from ._threaded import BriqExecutor
+from ._executors.public import BriqExecutor
 
 __all__ = ["BriqExecutor"]

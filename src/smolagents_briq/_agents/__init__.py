@@ -1,1 +1,1 @@
-"""Running a smolagents agent on one of our executors."""
+"""All that knows a smolagents agent: its runs, its sandboxes and its callbacks."""

@@ -13,7 +13,7 @@ from smolagents import ActionStep, FinalAnswerStep, MultiStepAgent
 from smolagents.memory import MemoryStep
 
 from .._concurrency.threads import wait
-from .._runs import Run, poison_of
+from .runs import Run, poison_of
 
 _END = object()
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from smolagents import CodeAgent
 
-from .._blocking import BlockingExecutor
-from .._executor import AsyncBriqExecutor
-from .._threaded import BriqExecutor
+from .._executors.blocking import BlockingExecutor
+from .._executors.public import AsyncBriqExecutor, BriqExecutor
 from .team import Team
 
 

@@ -13,13 +13,13 @@ from typing import Any, Self
 from smolagents import CodeAgent, MultiStepAgent, PythonInterpreterTool
 from smolagents.memory import CallbackRegistry, MemoryStep
 
-from .._blocking import BlockingExecutor
 from .._errors import ExecutorUnusable
+from .._executors.blocking import BlockingExecutor
 from .._operations.packages import as_list
-from .._runs import Run, current_run, ungated
 from .._tools.packing import is_stock_answer
 from .._tools.toolbox import names_of
 from .running import cause_to_stop
+from .runs import Run, current_run, ungated
 
 _sandboxed: set[int] = set()  # the ids of the agents that a team has taken
 _lock = threading.RLock()

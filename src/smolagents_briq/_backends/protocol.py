@@ -27,6 +27,10 @@ class SupervisorGone(Exception):
     """The sandbox is there and its supervisor is not, so the message did not arrive."""
 
 
+class TurnedAway(Exception):
+    """The message was refused on its way, so it did not arrive. The text says why, and what to do."""
+
+
 class PackagesUnavailable(Exception):
     """The backend's own installer has failed. The text says why."""
 
@@ -69,8 +73,8 @@ class Sandbox(Protocol):
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.
 
         The wait for the guest's answer, and no other, is the last thing that runs under `timer`.
-        Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError`, `Refused` if there is no room
-        for the message, or with `boot`, `SetupError`.
+        Raises `ReplyLost`, `SupervisorGone`, `TransportError`, `ProtocolError`, `TurnedAway`,
+        or with `boot`, `SetupError`.
         """
 
 

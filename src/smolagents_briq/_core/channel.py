@@ -9,10 +9,10 @@ from typing import Protocol
 import anyio
 
 from .._backends import backoff
-from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone
+from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone, TurnedAway
 from .._concurrency.threads import in_thread_if_large
 from .._concurrency.timer import Timer
-from .._errors import ProtocolError, Refused, TransportError
+from .._errors import ProtocolError, TransportError
 from .._limits import Limits
 from .._wire import exceptions
 from .._wire.messages import (
@@ -146,9 +146,9 @@ class Channel:
                 data = await self._sandbox.exchange(message, timer, max_header + self._max_body, is_start(command))
             except SupervisorGone:
                 return _died(has_run=retries is not None or not is_opening)
-            except Refused as refusal:
+            except TurnedAway as refusal:
                 if is_opening and retries is None:
-                    raise
+                    raise ValueError(str(refusal)) from refusal.__cause__
                 raise TransportError(str(refusal)) from refusal.__cause__  # its job is left running
             except ReplyLost as lost:
                 error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")

@@ -89,7 +89,7 @@ class Session:
         with span("setup", self.sandbox):
             try:
                 reply = await self._channel.run(Request("start", args, timeout), 0)
-            except ExecutorError as error:
+            except (ExecutorError, ValueError) as error:
                 text = str(error) if isinstance(error, SetupError) else f"Set-up failed. {error}"
                 raise SetupError(self.redact(text)) from error.__cause__
             if reply.failure == "install":
@@ -184,7 +184,7 @@ class Session:
     async def _run(self, request: Request, max_body: int, follower: Follower | None = None) -> Reply:
         try:
             return self._note(request, await self._channel.run(request, max_body, follower))
-        except ExecutorError:
+        except (ExecutorError, ValueError):  # With a ValueError, the request did not arrive.
             raise
         except BaseException:
             # A transfer is atomic, and the next job bars it. Anything else has to be stopped, in a task of

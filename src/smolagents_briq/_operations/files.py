@@ -13,7 +13,7 @@ import anyio
 
 from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
-from .._errors import ExecutionTimeout, ProtocolError, Refused
+from .._errors import ExecutionTimeout, ProtocolError
 from .._wire.archive.format import CHUNK_BYTES, ArchiveReader, Entry
 from .._wire.archive.packing import CannotPack, check_size, pack, scan
 from .._wire.archive.unpacking import CannotUnpack, Unpacker
@@ -122,8 +122,8 @@ class _Transfer:
         except (CannotPack, CannotUnpack) as error:
             raise self._refusal(printable(str(error))) from None
 
-    def _refusal(self, reason: str) -> Refused:
-        return Refused(f"Cannot {self._op} {self.path!r}: {reason}.")
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"Cannot {self._op} {self.path!r}: {reason}.")
 
     def _timeout(self, what: str) -> ExecutionTimeout:
         return ExecutionTimeout(f"{what} in {self._session.limits.transfer_timeout:g} s (transfer_timeout).")
@@ -140,7 +140,7 @@ def _check_path(path: SandboxPath) -> str:
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}")
     parsed = PurePosixPath(text)
     if ".." in parsed.parts or "\0" in text:
-        raise Refused(f"{text!r} is not allowed. Use a path inside the working folder, without '..'.")
+        raise ValueError(f"{text!r} is not allowed. Use a path inside the working folder, without '..'.")
     return str(parsed)
 
 

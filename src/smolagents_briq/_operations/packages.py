@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterable
 
 from .._backends.protocol import ARCHIVE_SUFFIXES
-from .._errors import Refused
 
 _IMPORT_NAME = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(?:\.\*)?", re.ASCII)
 NAMESPACES = {"azure", "backports", "google", "google.cloud", "jaraco", "oslo", "ruamel", "zope"}
@@ -63,7 +62,7 @@ def check_specs(specs: Iterable[str] | None) -> list[str]:
             raise TypeError(f"A package is named by a str or a Path, not {spec!r}")
         spec = spec.strip()
         if not spec or spec.startswith("-") or not spec.isprintable():
-            raise Refused(
+            raise ValueError(
                 f"{spec.partition('=')[0]!r} is not a requirement or an import name. "
                 "Give the installer its options as PIP_* variables in the backend's env."
             )

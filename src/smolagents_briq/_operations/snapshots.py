@@ -7,7 +7,7 @@ from typing import Any
 
 from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
-from .._errors import ExecutorError, ProtocolError, Refused
+from .._errors import ExecutorError, ProtocolError
 from .._wire import snapshot_header
 from .._wire.messages import Reply, Request
 from .._wire.parsing import Buffer, Malformed, expect, parse_json
@@ -68,11 +68,11 @@ async def _open(data: object, limit: int) -> Buffer:
         raise TypeError(f"restore takes a Snapshot or its data, which is bytes, not a {type(data).__name__}")
     view = memoryview(data).cast("B")
     if len(view) > limit:
-        raise Refused(f"The snapshot is {len(view):,} bytes, over the limit of {limit:,} (snapshot_bytes).")
+        raise ValueError(f"The snapshot is {len(view):,} bytes, over the limit of {limit:,} (snapshot_bytes).")
     try:
         return await in_thread_if_large(len(view), snapshot_header.unseal, view)
     except Malformed as error:
-        raise Refused(f"The snapshot was not restored, and nothing has changed: {error}.") from None
+        raise ValueError(f"The snapshot was not restored, and nothing has changed: {error}.") from None
 
 
 def _check(session: Session, reply: Reply, outcome: str) -> None:
@@ -81,7 +81,7 @@ def _check(session: Session, reply: Reply, outcome: str) -> None:
     if reply.status != "ok" and reply.is_committed:
         raise ExecutorError(f"Only the snapshot's files were restored: {session.detail(reply.result)}")
     if reply.status != "ok":
-        raise Refused(f"{outcome}, and nothing has changed: {session.detail(reply.result)}")
+        raise ValueError(f"{outcome}, and nothing has changed: {session.detail(reply.result)}")
 
 
 def _read_report(session: Session, data: Buffer) -> tuple[dict[str, str], list[str]]:
@@ -92,5 +92,5 @@ def _read_report(session: Session, data: Buffer) -> tuple[dict[str, str], list[s
             for name, reason in expect(report.get("missing"), dict).items()
         }
         return missing, packages.check_specs([expect(each, str) for each in expect(report.get("packages"), list)])
-    except (Malformed, Refused) as error:
+    except ValueError as error:
         raise ProtocolError(f"The sandbox's report on the snapshot is malformed: {error}.") from None

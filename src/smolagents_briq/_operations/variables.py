@@ -8,7 +8,7 @@ from typing import Any
 
 from .._concurrency.threads import in_thread
 from .._core.session import Session
-from .._errors import ProtocolError, Refused
+from .._errors import ProtocolError
 from .._wire.messages import Request
 from .._wire.parsing import Buffer, Malformed
 from .._wire.values.decoder import Decoder
@@ -35,7 +35,7 @@ def encode(value: object, name: str, limit: int) -> tuple[bytes, list[list[str]]
     try:
         return encoder.encode(value, name), [need_of_module(module) for module in sorted(encoder.modules)]
     except Unsendable as error:
-        raise Refused(str(error)) from None
+        raise ValueError(str(error)) from None
 
 
 async def send_variables(session: Session, variables: Mapping[str, Any]) -> None:
@@ -50,7 +50,7 @@ async def send_variables(session: Session, variables: Mapping[str, Any]) -> None
         if reply.failure == "install":
             raise session.install_error(reply)
         if reply.status != "ok":
-            raise Refused(f"The sandbox could not take {', '.join(changed)}: {session.detail(reply.result)}")
+            raise ValueError(f"The sandbox could not take {', '.join(changed)}: {session.detail(reply.result)}")
     session.variables.update(digests)
     session.resets = (session.resets | digests.keys()) - changed
 
@@ -60,7 +60,7 @@ def _changes(variables: dict[str, Any], known: dict[str, str], session: Session)
     digests, changed, needs = {}, {}, []
     for name, value in variables.items():
         if not isinstance(name, str):
-            raise Refused(f"A variable's name must be a str, not {name!r}.")
+            raise ValueError(f"A variable's name must be a str, not {name!r}.")
         data, its_needs = encode(value, f"The variable {name}", limits.transfer_bytes)
         digests[name] = hashlib.sha256(data).hexdigest()
         if digests[name] != known.get(name):
@@ -68,7 +68,7 @@ def _changes(variables: dict[str, Any], known: dict[str, str], session: Session)
             needs += its_needs
     sizes = {name: len(data) for name, data in changed.items()}
     if sum(sizes.values()) > limits.transfer_bytes:
-        raise Refused(
+        raise ValueError(
             f"The variables take {sum(sizes.values()):,} bytes, over the limit of {limits.transfer_bytes:,} "
             "(transfer_bytes). Send them one by one."
         )

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import anyio
-from smolagents import MultiStepAgent
 
 from .._concurrency.threads import call_user, in_thread
 from .._core.session import Session
-from .._errors import ProtocolError, Refused
+from .._errors import ProtocolError
 from .._operations.variables import decode, encode
-from .._runs import Run
 from .._telemetry import logger, span
 from .._wire import exceptions
 from .._wire.messages import ToolCall, ToolResult
 from .._wire.text import DETAIL_CHARS, clip
 from .arguments import bind
+
+
+@functools.singledispatch
+async def call_tool(tool: Any, arguments: dict[str, Any]) -> Any:
+    """Call a host tool. `_agents/managed.py` registers the way to call a managed agent."""
+    return await call_user(lambda: tool(**arguments))
 
 
 class HostTools:
@@ -64,15 +69,9 @@ class HostTools:
         tool, timeout = self.offered[name], self._session.limits.host_tool_timeout
         arguments = await in_thread(bind, name, tool, args, kwargs)
         with anyio.move_on_after(timeout):
-            if isinstance(tool, MultiStepAgent):
-                run = Run(tool)  # which, unlike a plain thread, can be stopped
-                await run.start(lambda: tool(**arguments))
-                return await run.result()
-            return await call_user(lambda: tool(**arguments))
+            return await call_tool(tool, arguments)
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")
 
     def _failure(self, error: BaseException) -> ToolResult:
-        if isinstance(error, Refused):  # The sandbox is to import nothing of ours for it.
-            error = ValueError(str(error))
         message = clip(self._session.redact(str(error)), DETAIL_CHARS)
         return ToolResult(error=exceptions.describe(error, message))

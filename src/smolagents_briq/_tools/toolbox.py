@@ -11,8 +11,7 @@ from smolagents import CodeAgent, LocalPythonExecutor, MultiStepAgent, Tool
 
 from .._concurrency.threads import in_thread
 from .._core.session import Session
-from .._errors import ProtocolError, Refused
-from .._runs import ungated
+from .._errors import ProtocolError
 from .._wire.messages import Request
 from .._wire.parsing import Malformed, expect, parse_json
 from .._wire.text import printable
@@ -33,7 +32,7 @@ class Toolbox:
         self._fingerprints: dict[str, dict[str, Any]] = {}  # of the copies built in the sandbox, by digest
 
     async def send(self, tools: Mapping[str, Any], requested_packages: list[str]) -> None:
-        """Raises one `Refused` that names every tool that cannot run in the sandbox."""
+        """Raises one `ValueError` that names every tool that cannot run in the sandbox."""
         tools = dict(tools)
         on_host = {name: tool for name, tool in tools.items() if name in self._host_names}
         _warn_of_unknown_names(self._host_names - on_host.keys())
@@ -53,7 +52,9 @@ class Toolbox:
         packed, reasons, locator = {}, {}, Locator()
         for name, tool in tools.items():
             if not isinstance(tool, Tool | MultiStepAgent):
-                raise Refused(f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool.")
+                raise ValueError(
+                    f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool."
+                )
             if name in self._host_names:
                 packed[name] = pack_proxy(name, tool)
             elif not (name == "final_answer" and is_stock_answer(tool)):  # The kernel has the stock one built in.
@@ -121,7 +122,7 @@ def _warn_of_agents_without_a_sandbox(tools: Iterable[object]) -> None:
     agents = [tool for tool in tools if isinstance(tool, MultiStepAgent)]
     for agent in agents:
         agents += [each for each in agent.managed_agents.values() if each not in agents]
-        if isinstance(agent, CodeAgent) and isinstance(ungated(agent.python_executor), LocalPythonExecutor):
+        if isinstance(agent, CodeAgent) and isinstance(agent.python_executor, LocalPythonExecutor):
             warnings.warn(
                 f"The managed agent {agent.name} runs its generated code on the host, outside any sandbox. "
                 "Give it an executor of its own.",
@@ -129,7 +130,7 @@ def _warn_of_agents_without_a_sandbox(tools: Iterable[object]) -> None:
             )
 
 
-def _refusal(reasons: dict[str, str]) -> Refused:
+def _refusal(reasons: dict[str, str]) -> ValueError:
     """One line for each reason, and then the remedy for all of them."""
     names_by_reason = defaultdict(list)
     for name, reason in reasons.items():
@@ -140,4 +141,4 @@ def _refusal(reasons: dict[str, str]) -> Refused:
     ]
     pronoun = "it" if len(reasons) == 1 else "them"
     lines.append(f"To run {pronoun} in this process instead, pass host_tools={list(reasons)!r} to the executor.")
-    return Refused("\n".join(lines))
+    return ValueError("\n".join(lines))

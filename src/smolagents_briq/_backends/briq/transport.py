@@ -14,11 +14,11 @@ import anyio
 
 from ..._concurrency.threads import in_thread, in_thread_if_large, in_thread_within
 from ..._concurrency.timer import Timer
-from ..._errors import ProtocolError, Refused, SetupError, TransportError
+from ..._errors import ProtocolError, SetupError, TransportError
 from ..._wire.parsing import expect, parse_json
 from ..._wire.text import DETAIL_CHARS, clip, printable
 from ..backoff import Backoff
-from ..protocol import ReplyLost, SupervisorGone
+from ..protocol import ReplyLost, SupervisorGone, TurnedAway
 from ..remote import guest_files
 from .busy_client import hold_connection
 from .relay import NOT_LISTENING, SLICE_BYTES
@@ -112,7 +112,9 @@ class BriqTransport:
                 if not _is_lack_of_room(error.__cause__):
                     raise
                 if len(part) <= _SMALL_PART:
-                    raise Refused(f"{error}. Send less, or free some of the sandbox's disk.") from error.__cause__
+                    raise TurnedAway(
+                        f"{error}. Send less, or free some of the sandbox's disk."
+                    ) from error.__cause__
                 self._part_bytes = _SMALL_PART
             else:
                 parts, offset = parts + 1, offset + len(part)

@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import copy
 import functools
 import threading
@@ -19,36 +18,27 @@ import anyio.lowlevel
 from smolagents import LocalPythonExecutor, MultiStepAgent
 from smolagents.memory import MemoryStep
 
-from ._concurrency.tasks import Call
-from ._concurrency.threads import start_thread, wait, wait_shielded
-from ._core.lifecycle import Lifecycle, find_fatal
-from ._core.owner import Owned, owner_of
-from ._errors import ExecutionInterrupted
+from .._concurrency.stopping import StoppableWork, Stopped, current_work
+from .._concurrency.threads import start_thread, wait, wait_shielded
+from .._core.lifecycle import Lifecycle, find_fatal
+from .._core.owner import owner_of
+from .._executors.blocking import BlockingExecutor
 
-_current: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
 _claims: dict[int, Run] = {}  # by the id of the agent that its thread is using
 _claims_lock = threading.Lock()
 _GATED = ("model", "python_executor")
 _STOP_WAIT = 1.8
 
 
-class _Stopped(BaseException):
-    """Gets an error past CodeAgent, which feeds any `Exception` back to the model."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-class Run:
+class Run(StoppableWork):
     """One agent's run. A managed agent that it calls gets a run of its own, stopped with this one."""
 
     def __init__(self, agent: MultiStepAgent) -> None:
         if not isinstance(agent, MultiStepAgent):
             raise TypeError(f"agent must be a smolagents agent, such as a CodeAgent, not {type(agent).__name__}")
-        self.is_stopped = False
+        super().__init__()
         self.is_in_model = False
         self.outcome: Future[Any] = Future()  # set once the agents are restored
-        self.calls: set[Call[Any]] = set()  # to executors, from its thread
         self._agents = [agent]
         for each in self._agents:
             if _runs_on_host(each):  # It calls its managed agents itself, and not as host tools.
@@ -76,16 +66,6 @@ class Run:
             raise
         return self.outcome.result()
 
-    def stop(self) -> None:
-        self.is_stopped = True
-        for call in self.calls.copy():
-            call.cancel()
-
-    def check(self) -> None:
-        """Raise, in the run's thread, if it must not go on."""
-        if self.is_stopped:
-            raise _Stopped(ExecutionInterrupted("The run was cancelled."))
-
     async def finish(self) -> None:
         """Stop the run, and see its code stopped. A model call cannot be cut short, so that is left."""
         self.stop()
@@ -107,13 +87,13 @@ class Run:
                 del _claims[id(agent)]
 
     def _main(self, work: Callable[[], Any]) -> None:
-        _current.set(self)
+        current_work.set(self)
         try:
             with self._gated():
                 result = work()
         except BaseException as error:
             self._release()
-            self.outcome.set_exception(error.error if isinstance(error, _Stopped) else error)
+            self.outcome.set_exception(error.error if isinstance(error, Stopped) else error)
         else:
             self._release()
             self.outcome.set_result(result)
@@ -187,11 +167,12 @@ class _Gate:
 
     def _in_run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._run.check()
-        token = _current.set(self._run)  # LocalPythonExecutor calls a managed agent in a thread without our context
+        # LocalPythonExecutor calls a managed agent in a thread without our context.
+        token = current_work.set(self._run)
         try:
             return method(*args, **kwargs)
         finally:
-            _current.reset(token)
+            current_work.reset(token)
 
     def _generate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run = self._run
@@ -199,7 +180,7 @@ class _Gate:
         try:
             run.check()
             if cause := poison_of(self._agent, *self._agent.memory.steps[-1:]):
-                raise _Stopped(cause)
+                raise Stopped(cause)
             result = method(*args, **kwargs)
         finally:
             run.is_in_model = False
@@ -218,7 +199,8 @@ def _gate_class(name: str) -> type[_Gate]:
 
 
 def current_run() -> Run | None:
-    return _current.get()
+    work = current_work.get()
+    return work if isinstance(work, Run) else None
 
 
 def ungated(thing: Any) -> Any:
@@ -228,7 +210,7 @@ def ungated(thing: Any) -> Any:
 def poison_of(agent: MultiStepAgent, last_step: MemoryStep | None = None) -> Exception | None:
     """Why the agent's executor runs nothing more, if it is one of ours or a user's wrapper around one."""
     executor = ungated(getattr(agent, "python_executor", None))
-    if issubclass(type(executor), Owned):
+    if issubclass(type(executor), BlockingExecutor):
         return owner_of(executor).machine.cause
     if _runs_on_host(agent) or getattr(executor, "lifecycle", None) is Lifecycle.READY:
         return None
@@ -237,19 +219,3 @@ def poison_of(agent: MultiStepAgent, last_step: MemoryStep | None = None) -> Exc
 
 def _runs_on_host(agent: MultiStepAgent) -> bool:
     return isinstance(getattr(agent, "python_executor", None), LocalPythonExecutor | None)
-
-
-@contextmanager
-def cancelled_with_run(call: Call[Any]) -> Iterator[None]:
-    """Tie a blocking executor's call to the run whose thread makes it."""
-    run = _current.get()
-    if run is None:
-        yield
-        return
-    run.calls.add(call)
-    try:
-        run.check()
-        yield
-    finally:
-        run.calls.discard(call)
-        run.check()

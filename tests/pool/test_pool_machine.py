@@ -8,8 +8,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from smolagents_briq import AsyncBriqExecutor, ExecutorError, ExecutorPool, PoolTimeout, SetupError, _pool
+from smolagents_briq import AsyncBriqExecutor, ExecutorError, ExecutorPool, PoolTimeout, SetupError
 from smolagents_briq._backends.briq.backend import BriqSandbox
+from smolagents_briq._pool import pool as _pool
 from support.fake_briq import BriqError, dropped, forbidden, rate_limited, unanswered
 from support.helpers import wait_until
 from support.state_machines import OnALoop

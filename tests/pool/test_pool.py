@@ -18,10 +18,10 @@ from smolagents_briq import (
     PoolStats,
     PoolTimeout,
     SetupError,
-    _pool,
 )
 from smolagents_briq._backends.briq.backend import BriqSandbox
 from smolagents_briq._core import channel
+from smolagents_briq._pool import pool as _pool
 from support.fake_briq import BriqError, Held, forbidden
 from support.helpers import IN_MEMORY, run_script, until
 

@@ -20,15 +20,14 @@ from typing import Any, NamedTuple, Self
 import anyio
 import anyio.lowlevel
 
-from ._concurrency.tasks import TaskRunner
-from ._concurrency.threads import await_user, wait_shielded
-from ._core.lifecycle import Lifecycle
-from ._core.owner import owner_of
-from ._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
-from ._executor import AsyncBriqExecutor
-from ._limits import check_count, check_seconds
-from ._telemetry import logger
-from ._threaded import BriqExecutor
+from .._concurrency.tasks import TaskRunner
+from .._concurrency.threads import await_user, wait_shielded
+from .._core.lifecycle import Lifecycle
+from .._core.owner import owner_of
+from .._errors import ExecutorError, ExecutorUnusable, PoolTimeout, SetupError, raise_with_cleanup
+from .._executors.public import AsyncBriqExecutor, BriqExecutor
+from .._limits import check_count, check_seconds
+from .._telemetry import logger
 
 _FIRST_BACKOFF = 0.2
 _LONGEST_BACKOFF = 15.0

@@ -1,59 +1,33 @@
-"""`AsyncBriqExecutor`: its arguments, and one short method for each call that it hands to its sandbox's owner."""
+"""The async executor: its arguments, and one short method for each call that it hands to its sandbox's owner."""
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self, overload
+from typing import Any, Self, overload
 
 from PIL.Image import Image
 from smolagents import AgentLogger, LogLevel
 from smolagents.local_python_executor import CodeOutput
 
-from ._backends.briq.backend import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
-from ._backends.briq.sdk import Client
-from ._backends.protocol import Backend, plan_sandbox
-from ._blocking import BlockingExecutor
-from ._concurrency.threads import in_thread
-from ._core.lifecycle import Lifecycle
-from ._core.owner import Owned, SandboxOwner
-from ._errors import Refused
-from ._limits import Limits, check_seconds
-from ._operations import files, packages, snapshots
-from ._operations.action import Action, OnOutput
-from ._operations.snapshots import Snapshot
-from ._operations.variables import send_variables
-from ._telemetry import logger as log
-from ._tools.toolbox import Toolbox
-from ._wire.parsing import Buffer
-
-_NOT_FOR_AGENTS = (
-    "CodeAgent cannot await an AsyncBriqExecutor. Pass executor=executor.blocking and await "
-    "run_agent(agent, task), or use BriqExecutor. To run code yourself, await executor.execute(code)."
-)
+from .._backends.briq.backend import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
+from .._backends.briq.sdk import Client
+from .._backends.protocol import Backend, plan_sandbox
+from .._concurrency.threads import in_thread
+from .._core.lifecycle import Lifecycle
+from .._core.owner import Owned, SandboxOwner
+from .._limits import Limits, check_seconds
+from .._operations import files, packages, snapshots
+from .._operations.action import Action, OnOutput
+from .._operations.snapshots import Snapshot
+from .._operations.variables import send_variables
+from .._telemetry import logger as log
+from .._tools.toolbox import Toolbox
+from .._wire.parsing import Buffer
 
 
-class AsyncBriqExecutor(Owned):
-    """Runs code in a Jupyter kernel in one sandbox that it owns, on asyncio or trio.
-
-    Args:
-        additional_imports: Packages to install, as requirement specifiers or import names.
-        logger: A smolagents logger, which is told of the slow phases.
-        client, image, size, sleep: Shorthand for `backend=BriqBackend(...)`.
-        backend: A `BriqBackend` (the default), a `LocalBackend` or a `CommandBackend`.
-        execution_timeout: Seconds for one action, not counting its host tool calls.
-        recover: Stay ready after a timeout, an interrupt, a dead kernel or a lost reply.
-        host_tools: The tools and managed agents, or their names, that run in this process.
-        rich_values: Let arrays, images, figures and tables come back.
-        on_output: A plain or async function, called with text while an action prints it.
-        limits: The other deadlines, and sizes.
-
-    The constructor raises `TypeError` or `ValueError` for a bad argument, and makes no sandbox.
-
-    Calls run one at a time. Each raises `ExecutorUnusable` unless the executor is ready, and may raise
-    `TransportError` or `ProtocolError`, which poison it, or `KernelDied`, which does unless `recover` is set.
-    """
+class Executor(Owned):
+    """All of `AsyncBriqExecutor` but `blocking`, which is the wrapper that stands above this class."""
 
     def __init__(
         self,
@@ -91,7 +65,6 @@ class AsyncBriqExecutor(Owned):
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
         self._session = self._owner.session
         self._toolbox = Toolbox(self._session, host_tools)
-        self._blocking: BlockingExecutor | None = None
         weakref.finalize(self, self._owner.on_executor_collected)
 
     @property
@@ -123,13 +96,6 @@ class AsyncBriqExecutor(Owned):
         if callback is not None and not callable(callback):
             raise TypeError(f"on_output must be a function or None, not {callback!r}")
         self._on_output = callback
-
-    @property
-    def blocking(self) -> BlockingExecutor:
-        """This executor as a smolagents `PythonExecutor`, for any thread but its event loop's."""
-        if self._blocking is None:
-            self._blocking = BlockingExecutor(self)
-        return self._blocking
 
     async def start(self) -> None:
         """Create the sandbox and set it up. A second call joins the first.
@@ -244,16 +210,6 @@ class AsyncBriqExecutor(Owned):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._owner.close_after(error)
 
-    def __bool__(self) -> bool:
-        # CodeAgent's `executor or ...` is the last moment at which it lets an error of ours through.
-        frame = inspect.currentframe()
-        if frame and frame.f_back and frame.f_back.f_globals.get("__name__") == "smolagents.agents":
-            raise TypeError(_NOT_FOR_AGENTS)
-        return True
-
-    def __call__(self, code: str) -> NoReturn:
-        raise TypeError(_NOT_FOR_AGENTS)
-
     async def _set_up(self) -> None:
         self._announce("Creating a sandbox")
         await self._owner.create()
@@ -265,7 +221,7 @@ class AsyncBriqExecutor(Owned):
         self.figures = []
         source, limit = code.encode("utf-8", "surrogatepass"), self._session.limits.code_bytes
         if len(source) > limit:
-            raise Refused(
+            raise ValueError(
                 f"The code is {len(source):,} bytes, over the limit of {limit:,} (code_bytes). "
                 "Keep data in a variable or a file."
             )

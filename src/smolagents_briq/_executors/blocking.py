@@ -3,56 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 from PIL.Image import Image
-from smolagents import AgentLogger
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
-from ._concurrency.tasks import Call
-from ._core.lifecycle import Lifecycle
-from ._core.owner import Owned, owner_of
-from ._errors import ExecutorError, raise_with_cleanup
-from ._operations.action import OnOutput
-from ._operations.files import HostPath, SandboxPath, Source
-from ._operations.snapshots import Snapshot
-from ._runs import cancelled_with_run
-from ._wire.parsing import Buffer
+from .._concurrency.stopping import cancelled_with_current_work
+from .._concurrency.tasks import Call
+from .._core.lifecycle import Lifecycle
+from .._core.owner import Owned, owner_of
+from .._errors import ExecutorError, raise_with_cleanup
+from .._operations.action import OnOutput
+from .._operations.files import HostPath, SandboxPath, Source
+from .._operations.snapshots import Snapshot
+from .._wire.parsing import Buffer
+from .executor import Executor
 
 T = TypeVar("T")
 
 
-class AsyncExecutor(Protocol):
-    """What the wrapper forwards to. `AsyncBriqExecutor` makes its own wrapper, so this module cannot import it."""
-
-    additional_imports: list[str]
-    logger: AgentLogger | None
-    installed_packages: list[str]
-    figures: list[Image]
-    execution_timeout: float
-    on_output: OnOutput | None
-
-    async def execute(self, code: str) -> CodeOutput: ...
-    async def send_variables(self, variables: Mapping[str, Any]) -> None: ...
-    async def send_tools(self, tools: Mapping[str, Any]) -> None: ...
-    async def install_packages(self, specs: Iterable[str]) -> list[str]: ...
-    async def upload(self, source: Source, path: SandboxPath) -> None: ...
-    @property
-    def download(self) -> Callable[..., Awaitable[bytes | None]]: ...
-    async def list_files(self, path: SandboxPath, recursive: bool) -> list[str]: ...
-    async def snapshot(self) -> Snapshot: ...
-    async def restore(self, data: Snapshot | Buffer) -> dict[str, str]: ...
-
-
 class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
-    """A smolagents executor. Each method raises what its namesake in `AsyncBriqExecutor` does."""
+    """A smolagents executor. Each method raises what its namesake in `Executor` does."""
 
     allow_pickle = False
     """smolagents' remote executors have this switch. Here nothing from the sandbox is ever unpickled."""
 
-    def __init__(self, executor: AsyncExecutor) -> None:
+    def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._owner = owner_of(cast(Owned, executor))
+        self._owner = owner_of(executor)
         self.additional_imports = executor.additional_imports
         self.logger = executor.logger
         self.state: dict[str, Any] = {"_print_outputs": ""}
@@ -97,7 +75,7 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         self._executor.on_output = callback
 
     def __call__(self, code_action: str) -> CodeOutput:
-        """Run one action. Raises as `AsyncBriqExecutor.execute` does; Ctrl-C counts as a cancellation."""
+        """Run one action. Raises as `Executor.execute` does; Ctrl-C counts as a cancellation."""
         logs = ""
         try:
             output = self._call(self._executor.execute, code_action)
@@ -173,5 +151,5 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
 
     def _call(self, method: Callable[..., Awaitable[T]], *args: Any) -> T:
         call = Call(method, *args)
-        with cancelled_with_run(call):
+        with cancelled_with_current_work(call):
             return self._owner.call_from_thread(call)
