@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from smolagents_briq import BriqExecutor, LocalBackend, SetupError
-from smolagents_briq._backends.local.isolation.landlock import Landlock
+from smolagents_briq._backends.local.isolation.landlock.isolation import Landlock
 from support.fake_briq import COVERAGE
 from support.helpers import ROOT, landlock_abi, readable_by_all, require_bubblewrap, require_isolation
 

@@ -17,6 +17,21 @@ from typing import Any
 from ..._errors import SetupError
 
 _NOT_PACKAGES = {"", ".", "..", "/", "bin", "__pycache__", ".lock"}  # What installers leave beside them.
+_PRINT_LAYOUT = """
+import sys
+del sys.path[0]  # It is the current folder.
+import json, os, site
+user_site = site.getusersitepackages() if site.ENABLE_USER_SITE else ""
+print(json.dumps({
+    "version": sys.version_info[:2],
+    "executable": sys.executable,
+    "prefix": sys.prefix,
+    "base_prefix": sys.base_prefix,
+    "sites": site.getsitepackages(),
+    "user_site": user_site if os.path.isdir(user_site) else "",
+    "path": sys.path,
+}))
+"""
 
 
 @dataclass(frozen=True)
@@ -76,8 +91,8 @@ def _inspect(python: str, host_path: tuple[str, ...]) -> Interpreter:
 
 def _read_layout(python: str) -> dict[str, Any]:
     try:
-        script = str(Path(__file__).with_name("layout.py"))
-        output = subprocess.run([python, "-E", script], capture_output=True, check=True, timeout=30).stdout
+        argv = [python, "-E", "-c", _PRINT_LAYOUT]
+        output = subprocess.run(argv, capture_output=True, check=True, timeout=30).stdout
         layout: dict[str, Any] = json.loads(output.splitlines()[-1])
         version = tuple(layout["version"])
     except (OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError) as error:

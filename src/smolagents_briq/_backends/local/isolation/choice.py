@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...._errors import SetupError
 from .bubblewrap import Bubblewrap
-from .landlock import Landlock
+from .landlock.isolation import Landlock
 from .plan import Isolation
 from .unisolated import Unisolated
 

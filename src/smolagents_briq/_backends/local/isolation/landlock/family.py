@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...._guest import processes
+from ....._guest import processes
 from .call import Call, error
 
 

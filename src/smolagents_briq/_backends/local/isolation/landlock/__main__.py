@@ -9,5 +9,5 @@ if __name__ == "__main__":
     sys.path += sys.argv[2:]
     # The real package's __init__ imports smolagents, which takes a second.
     package = sys.modules["_briq"] = types.ModuleType("_briq")
-    package.__path__ = [str(Path(__file__).parents[3])]
-    importlib.import_module("_briq._backends.local.warden.lifetime").main(int(sys.argv[1]))
+    package.__path__ = [str(Path(__file__).parents[4])]
+    importlib.import_module("_briq._backends.local.isolation.landlock.warden").main(int(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Isolation by Landlock and seccomp, which need no privilege, no namespace and no system package."""
+"""The host's side: it checks that this machine has what the warden needs, and writes the warden's policy."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ...._errors import SetupError
-from ...protocol import GUEST_FOLDERS, PACKAGE
-from ..warden.policy import ABI_RENAME, Policy
-from . import system
-from .plan import PROXY_PORT, Command, Plan, descriptor_with
+from ....._errors import SetupError
+from ....protocol import GUEST_FOLDERS, PACKAGE
+from .. import system
+from ..plan import PROXY_PORT, Command, Plan, descriptor_with
+from .policy import ABI_RENAME, Policy
 
-_WARDEN = Path(__file__).parent.with_name("warden") / "__main__.py"
+_WARDEN = Path(__file__).with_name("__main__.py")
 _MAX_NEW_PROCESSES = 1024
 
 
 class Landlock:
-    """Runs the guest below a warden, which confines it. The `warden` package says how."""
+    """Runs the guest below a warden, which confines it."""
 
     name = "landlock"
     can_mount = False
@@ -33,7 +33,7 @@ class Landlock:
         import landlockpy
         import seccompy
 
-        from ..warden.syscalls import FILTER_FLAGS
+        from .syscalls import FILTER_FLAGS
 
         try:
             self._abi = min(landlockpy.abi_version(), landlockpy.flags.LATEST_ABI)

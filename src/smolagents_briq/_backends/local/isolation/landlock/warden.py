@@ -16,8 +16,8 @@ from landlockpy import Ruleset
 from seccompy import Filter
 from seccompy.notify import Listener
 
-from ...._guest import processes
-from ...._guest.trees import remove_tree
+from ....._guest import processes
+from ....._guest.trees import remove_tree
 from . import libc, rulesets, syscalls
 from .broker import Broker
 from .policy import Policy

@@ -1,5 +1,6 @@
-"""The process that confines a guest with Landlock and seccomp, and stays outside it as its parent.
+"""Isolation by Landlock and seccomp, which need no privilege, no namespace and no system package.
 
+The host (`isolation`) starts a process that confines the guest, and stays outside it as its parent (`warden`).
 Landlock decides which files the guest opens (`rulesets`). A seccomp filter refuses the system calls that reach
 other processes in ways that Landlock does not see (`syscalls`). A few calls are safe or not by what they name,
 such as `chmod` and `kill`. The filter passes those to the warden, which answers them (`broker`).
