@@ -4,7 +4,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from smolagents_briq import AsyncBriqExecutor, BriqBackend, run_agent
+from smolagents_briq import AsyncBriqExecutor, BriqBackend, BriqExecutor, run_agent
 from support.helpers import agent_for, run_script
 from support.tools import Host
 
@@ -35,6 +35,19 @@ async def test_spans_nest_under_the_callers_and_hold_no_content(exporter, cloud)
     assert {span.attributes["sandbox.id"] for span in spans[:-1]} == {"bq_000001"}
     assert [span.attributes["error.type"] for span in spans if not span.status.is_ok] == ["CodeError"]
     assert "private" not in "".join(span.to_json() for span in spans)
+    facts = [(event.name, set(event.attributes)) for span in spans for event in span.events]
+    assert ("smolagents_briq.action", {"outcome", "seconds"}) in facts
+    assert ("smolagents_briq.tool", {"name", "outcome", "seconds"}) in facts
+
+
+def test_spans_get_code_and_arguments_when_asked(exporter, unisolated, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    with BriqExecutor(backend=unisolated(secret_env={"KEY": "private"}), host_tools=["host"]) as executor:
+        executor.send_tools({"host": Host(str)})
+        exporter.clear()
+        executor("host('private')")
+        tool, action = [event.attributes for span in exporter.get_finished_spans() for event in span.events]
+    assert (tool["arguments"], action["code"]) == ('{"x": "***"}', "host('***')")
 
 
 def test_the_optional_libraries_are_optional():

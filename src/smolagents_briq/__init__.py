@@ -8,6 +8,7 @@ from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
+from ._core.events import Event
 from ._core.lifecycle import Lifecycle
 from ._errors import (
     CodeError,
@@ -33,6 +34,7 @@ __all__ = [
     "BriqExecutor",
     "CodeError",
     "CommandBackend",
+    "Event",
     "ExecutionInterrupted",
     "ExecutionTimeout",
     "ExecutorError",

@@ -18,7 +18,7 @@ def test_a_move_that_the_table_lacks_raises_and_changes_nothing():
     for event in (Event.STARTED, Event.DESTROY_CONFIRMED):
         with pytest.raises(IllegalTransition, match=f"{event.name}.*ready"):
             machine.report(event)
-    assert machine.state is Lifecycle.READY and moves == [("creating", "ready")]
+    assert machine.state is Lifecycle.READY and moves == [("creating", "ready", Event.STARTED)]
 
 
 def test_the_first_cause_is_kept():

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import importlib.metadata
 import inspect
 import signal
 import threading
@@ -7,14 +8,39 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+from smolagents import CodeAgent
+from smolagents.local_python_executor import PythonExecutor
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionInterrupted, ExecutorUnusable, Lifecycle
+from smolagents_briq.testing import ScriptedModel
 from support.fake_briq import forbidden
 from support.helpers import IN_MEMORY, PATIENCE, agent_for, run_script, start_script, until, wait_until
 
 
 def test_it_has_the_arguments_of_the_async_executor():
     assert inspect.signature(BriqExecutor) == inspect.signature(AsyncBriqExecutor)
+
+
+def test_the_wrapper_has_each_method_and_attribute_of_the_async_executor(memory_cloud):
+    renamed = {"execute": "run_code_raise_errors", "aclose": "cleanup"}
+    with BriqExecutor(client=memory_cloud.client()) as wrapper:
+        wrapped = AsyncBriqExecutor(client=memory_cloud.client())
+        names = {name for name in dir(wrapped) if not name.startswith("_")} - {"start", "blocking"}
+        wrapper_names = {name for name in dir(wrapper) if not name.startswith("_")}
+        assert wrapper_names == {renamed.get(name, name) for name in names} | {"state", "allow_pickle", "delete"}
+        for name in names:
+            if inspect.ismethod(method := getattr(wrapped, name)):
+                twin = getattr(wrapper, renamed.get(name, name))
+                assert inspect.signature(twin, eval_str=True) == inspect.signature(method, eval_str=True)
+
+
+def test_the_entry_point_takes_what_smolagents_gives_a_remote_executor(memory_cloud):
+    (entry_point,) = importlib.metadata.entry_points(group="smolagents.executors", name="briq")
+    agent = CodeAgent([], ScriptedModel(), additional_authorized_imports=["csv"])
+    arguments = (agent.additional_authorized_imports, agent.logger)
+    with entry_point.load()(*arguments, client=memory_cloud.client()) as executor:
+        assert isinstance(executor, PythonExecutor) and executor.lifecycle == "ready"
+        assert (executor.additional_imports, executor.logger) == arguments
 
 
 def test_calls_from_many_threads_get_their_own_results(executor):

@@ -62,8 +62,9 @@ async def test_a_whole_life(backend, caplog, capsys):
     for call in (executor.start, executor.list_files):
         with pytest.raises(ExecutorUnusable, match=r"unusable.*closed"):
             await call()
-    moves = ["creating -> ready", "ready -> poisoned", "poisoned -> destroyed"]
-    assert [line for line in caplog.messages if "->" in line] == [f"Sandbox {sandbox}: {move}" for move in moves]
+    moves = ["creating -> ready", "closing", "destroyed"]
+    assert caplog.messages[-3:] == [f"Sandbox {sandbox}: {move}" for move in moves]
+    assert "poisoned" not in caplog.text
     assert "starting the kernel" in capsys.readouterr().out
 
 

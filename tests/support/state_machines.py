@@ -16,7 +16,7 @@ from support.fake_briq import Cloud
 from support.helpers import wait_until
 from support.memory_machine import MemoryMachine
 
-MOVES = {"creating -> ready", "creating -> poisoned", "ready -> poisoned", "poisoned -> destroyed"}
+MOVES = {"creating -> ready", "creating -> poisoned", "ready -> poisoned", "closing", "destroyed"}
 
 
 class OnALoop(RuleBasedStateMachine):
@@ -42,7 +42,7 @@ class OnALoop(RuleBasedStateMachine):
     @invariant()
     def only_the_tables_moves_are_made(self):
         OnALoop.steps += 1
-        assert {record.getMessage().partition(": ")[2] for record in self.log if "->" in record.msg} <= MOVES
+        assert {record.args[1] for record in self.log if record.msg == "Sandbox %s: %s"} <= MOVES
 
     def count_tasks(self):
         return len(self.portal.call(anyio.get_running_tasks))

@@ -19,6 +19,12 @@ ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")  #
 Needs = list[list[str]]  # Each is `[module, requirement]`, and is met by the presence of either.
 
 
+class Record(Protocol):
+    """Takes one event for `on_event` and the spans. It does not block, and hides the secrets in the details."""
+
+    def __call__(self, kind: str, **details: Any) -> None: ...
+
+
 class ReplyLost(Exception):
     """The message may or may not have arrived."""
 
@@ -60,7 +66,7 @@ class Sandbox(Protocol):
     def destroy(self, timeout: float) -> None:
         """Blocks, after `create` has ended. It can be repeated."""
 
-    async def serve(self) -> None:
+    async def serve(self, record: Record) -> None:
         """Do whatever the host has to do for the sandbox in the background, from `create` until cancelled."""
 
     async def provide(self, needs: Needs, limits: Limits) -> Needs:

@@ -7,7 +7,7 @@ import functools
 import smolagents
 
 from .._limits import Limits
-from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE, Needs
+from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE, Needs, Record
 
 
 class RemoteSandbox:
@@ -19,7 +19,7 @@ class RemoteSandbox:
         *KERNEL_REQUIREMENTS,
     )
 
-    async def serve(self) -> None:
+    async def serve(self, record: Record) -> None:
         pass
 
     async def provide(self, needs: Needs, limits: Limits) -> Needs:

@@ -80,7 +80,7 @@ class IllegalTransition(AssertionError):
 class StateMachine:
     """One executor's state, which changes only as `TRANSITIONS` says. Any thread may report to it."""
 
-    def __init__(self, recover: bool, on_move: Callable[[Lifecycle, Lifecycle], None]) -> None:
+    def __init__(self, recover: bool, on_move: Callable[[Lifecycle, Lifecycle, Event], None]) -> None:
         self.state = CREATING
         self.cause: Exception | None = None  # the error that poisoned it
         self._recover = recover
@@ -102,7 +102,7 @@ class StateMachine:
                 if isinstance(error, ExecutorError):
                     _fatal_errors.add(error)
             self.state = target
-            self._on_move(source, target)
+            self._on_move(source, target, event)
 
     def check_ready(self) -> None:
         if self.state is not READY:

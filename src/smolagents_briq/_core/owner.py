@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import errno
 import warnings
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutorUnusable, ProtocolError, SetupError, TransportError, raise_with_cleanup
 from .._limits import Limits
-from .._telemetry import logger, span
+from .._telemetry import logger
 from .lifecycle import Event, Lifecycle, StateMachine
 from .provisioning import Provisioner
+from .recorder import Recorder
 from .session import Session
 
 T = TypeVar("T")
@@ -40,16 +41,22 @@ class SandboxOwner:
     """
 
     def __init__(
-        self, sandbox: Sandbox, limits: Limits, secrets: Iterable[str], *, recover: bool, rich_values: bool
+        self, sandbox: Sandbox, limits: Limits, secrets: list[str], *, recover: bool, rich_values: bool
     ) -> None:
         self.sandbox = sandbox
-        self.machine = StateMachine(
-            recover, lambda old, new: logger.info("Sandbox %s: %s -> %s", sandbox.label, old, new)
-        )
+        self.recorder = Recorder(sandbox, secrets)
+        self.machine = StateMachine(recover, self._on_move)
         self.tasks = TaskRunner()
-        self._provisioner = Provisioner(sandbox, self.machine, limits)
+        self._provisioner = Provisioner(sandbox, self.machine, self.recorder, limits)
         self.session = Session(
-            sandbox, self.machine, self.tasks, limits, secrets, recover=recover, rich_values=rich_values
+            sandbox,
+            self.machine,
+            self.tasks,
+            self.recorder,
+            limits,
+            secrets,
+            recover=recover,
+            rich_values=rich_values,
         )
         self._setting_up: Call[None] | None = None
         self._queue: anyio.Semaphore  # made by `start`, for the event loop that it runs in
@@ -67,6 +74,7 @@ class SandboxOwner:
                 await self._join(self._setting_up)
             return self.machine.check_ready()
         self._queue = anyio.Semaphore(0, max_value=1, fast_acquire=True)
+        self.recorder.events.open()
         self.tasks.open()
         self._setting_up = self.tasks.start(self._set_up, set_up)
         try:
@@ -83,7 +91,7 @@ class SandboxOwner:
     async def create(self) -> None:
         """Create the sandbox, and give it a child task for whatever it needs the host to serve."""
         await self._provisioner.create()
-        self.tasks.start_unattended(self.sandbox.serve)
+        self.tasks.start_unattended(self.sandbox.serve, self.recorder.record)
 
     async def call(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
         """Await `function(*args)` in a child task, in its turn, inside a span with that name and attributes."""
@@ -147,10 +155,17 @@ class SandboxOwner:
         if self._is_inherited():
             return
         self.tasks.close()
+        self.recorder.events.close(0)
         if self.sandbox.may_exist:
             label = self.sandbox.label
             text = f"An executor was never closed, so its sandbox {label} was not destroyed. Use `with`."
             warnings.warn(text, ResourceWarning, stacklevel=1)
+
+    def _on_move(self, old: Lifecycle, new: Lifecycle, event: Event) -> None:
+        # Closing passes through the poisoned state, but in a log that word would read as a fault.
+        move = {Event.CLOSED: "closing", Event.DESTROY_CONFIRMED: "destroyed"}.get(event, f"{old} -> {new}")
+        logger.info("Sandbox %s: %s", self.sandbox.label, move)
+        self.recorder.record("state", old=old.value, new=new.value, cause=event.name.lower())
 
     async def _set_up(self, set_up: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -181,7 +196,7 @@ class SandboxOwner:
             self._turn = object()
             _enclosing_turns.set((*_enclosing_turns.get(), self._turn))
             try:
-                with span(name, self.sandbox, **attributes):
+                with self.recorder.span(name, **attributes):
                     return await function(*args)
             except TransportError as error:
                 self.machine.report(Event.UNREACHABLE, error)

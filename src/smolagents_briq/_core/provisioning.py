@@ -18,8 +18,11 @@ from .._backends.protocol import Sandbox
 from .._concurrency.threads import call_into, start_thread, wait
 from .._errors import ExecutorError, SetupError
 from .._limits import Limits
-from .._telemetry import logger, span
+from .._telemetry import logger
 from .lifecycle import Event, StateMachine
+from .recorder import Recorder
+
+_DELIVERY_SECONDS = 5.0  # how long closing waits for `on_event` to be given the last events
 
 
 class Provisioner:
@@ -29,9 +32,10 @@ class Provisioner:
     thread instead, which watches the destroy for `cleanup_timeout`.
     """
 
-    def __init__(self, sandbox: Sandbox, machine: StateMachine, limits: Limits) -> None:
+    def __init__(self, sandbox: Sandbox, machine: StateMachine, recorder: Recorder, limits: Limits) -> None:
         self._sandbox = sandbox
         self._machine = machine
+        self._recorder = recorder
         self._limits = limits
         self._abandoned = threading.Event()
         self._creating: Future[None] | None = None
@@ -45,7 +49,7 @@ class Provisioner:
 
     async def create(self) -> None:
         timeout = self._limits.create_timeout
-        with span("create", self._sandbox):
+        with self._recorder.span("create"):
             with self._lock:
                 if self._abandoned.is_set():
                     raise self._machine.unusable()
@@ -61,7 +65,7 @@ class Provisioner:
     def begin_destroy(self) -> Future[None]:
         """Start a destroy, unless one is under way or has succeeded. Any thread may call this.
 
-        The future is done within `cleanup_timeout`, with the backend's error or with ours.
+        The future has the backend's outcome, or our own error if that does not come within `cleanup_timeout`.
         """
         with self._lock:
             self._abandoned.set()
@@ -72,7 +76,7 @@ class Provisioner:
             return self._watching
 
     def _destroy(self) -> None:
-        with span("cleanup", self._sandbox):
+        with self._recorder.span("cleanup"):
             if self._creating is not None:
                 futures.wait([self._creating])
             try:
@@ -87,7 +91,8 @@ class Provisioner:
     def _watch(self, destroying: Future[None]) -> None:
         timeout = self._limits.cleanup_timeout
         if futures.wait([destroying], min(timeout, threading.TIMEOUT_MAX)).done:
-            return destroying.result()
+            destroying.result()
+            return self._recorder.events.close(_DELIVERY_SECONDS)
         error = ExecutorError(
             f"Sandbox {self._sandbox.label} was not destroyed in {timeout:g} s (cleanup_timeout), "
             "and may still exist. Close the executor again, or destroy it by hand."

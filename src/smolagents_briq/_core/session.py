@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from typing import NoReturn
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from typing import Any, NoReturn
 
 import anyio
 
@@ -15,12 +15,13 @@ from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, KernelDied, ProtocolError, SetupError
 from .._limits import Limits
-from .._telemetry import logger, span
+from .._telemetry import logger
 from .._wire.messages import TRANSFERS, Reply, Request
 from .._wire.text import DETAIL_CHARS, clip, redact
 from .._wire.values.format import Allowance
 from .channel import Channel, Follower
 from .lifecycle import Event, Lifecycle, StateMachine
+from .recorder import Recorder
 
 _STOP_WAIT = 1.7  # how long a cancelled call stays to see the code stopped
 VARIABLES_GONE = (
@@ -47,6 +48,7 @@ class Session:
         sandbox: Sandbox,
         machine: StateMachine,
         tasks: TaskRunner,
+        recorder: Recorder,
         limits: Limits,
         secrets: Iterable[str],
         *,
@@ -54,6 +56,7 @@ class Session:
         rich_values: bool,
     ) -> None:
         self.sandbox = sandbox
+        self.recorder = recorder
         self.limits = limits
         self.recover = recover
         self.arguments = Allowance(rich_values, False, size=limits.value_bytes, pixels=limits.image_pixels)
@@ -72,7 +75,7 @@ class Session:
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None
 
-    async def boot(self, needs: Iterable[list[str]] = ()) -> None:
+    async def boot(self, needs: Sequence[list[str]] = ()) -> None:
         """Start a kernel, with the tools and variables that have been sent. Raises `SetupError`."""
         args = {
             "needs": [*(["", requirement] for requirement in self.sandbox.requirements), *needs],
@@ -86,7 +89,7 @@ class Session:
         timeout = self.limits.install_timeout + self.limits.boot_timeout
         if self.has_snapshot:  # It is loaded, and if that fails, the kernel is started again.
             timeout += self.limits.transfer_timeout + self.limits.boot_timeout
-        with span("setup", self.sandbox):
+        with self.recorder.span("setup"), self._recording_install(needs):
             try:
                 reply = await self._channel.run(Request("start", args, timeout), 0)
             except (ExecutorError, ValueError) as error:
@@ -144,7 +147,9 @@ class Session:
     async def try_install(self, needs: Needs) -> SetupError | None:
         """Install what is missing of these. If the installer fails, return the error, which poisons nothing."""
         timeout = self.limits.install_timeout + _INSTALL_SLACK
-        reply = await self.request(Request("install", {"needs": needs}, timeout))
+        with self._recording_install(needs) as details:
+            reply = await self.request(Request("install", {"needs": needs}, timeout))
+            details["outcome"] = "ok" if reply.status == "ok" else SetupError.__name__
         return None if reply.status == "ok" else self.install_error(reply)
 
     async def is_alive(self) -> bool:
@@ -172,6 +177,10 @@ class Session:
 
     def redact(self, text: str) -> str:
         return redact(text, self._secrets)
+
+    def _recording_install(self, needs: Sequence[list[str]]) -> AbstractContextManager[dict[str, Any]]:
+        packages = [requirement for _, requirement in needs]
+        return self.recorder.recording("install", packages=packages) if packages else nullcontext({})
 
     async def _prepare(self) -> None:
         if not self._has_kernel:

@@ -14,6 +14,7 @@ from .._backends.briq.backend import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
 from .._backends.briq.sdk import Client
 from .._backends.protocol import Backend, plan_sandbox
 from .._concurrency.threads import in_thread
+from .._core.events import OnEvent, check_callback
 from .._core.lifecycle import Lifecycle
 from .._core.owner import Owned, SandboxOwner
 from .._limits import Limits, check_seconds
@@ -44,6 +45,7 @@ class Executor(Owned):
         host_tools: Iterable[object] = (),
         rich_values: bool = False,
         on_output: OnOutput | None = None,
+        on_event: OnEvent | None = None,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
     ) -> None:
         backend = _choose_backend(backend, client, image, size, sleep)
@@ -63,6 +65,7 @@ class Executor(Owned):
         self._wanted = packages.check_specs(self.additional_imports)
         sandbox, secrets = plan_sandbox(backend, limits)
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
+        self._owner.recorder.events.subscribe(check_callback(on_event))
         self._session = self._owner.session
         self._toolbox = Toolbox(self._session, host_tools)
         weakref.finalize(self, self._owner.on_executor_collected)
@@ -227,7 +230,8 @@ class Executor(Owned):
             )
         action = Action(self._session, self._toolbox.on_host, self.execution_timeout, self.on_output)
         try:
-            return await action.run(source)
+            with self._session.recorder.recording("action", code=code):
+                return await action.run(source)
         finally:
             self.figures = action.figures
 

@@ -11,9 +11,9 @@ from typing import Any, Concatenate, NoReturn, ParamSpec
 import anyio
 
 from .._concurrency.stopping import cancelled_with_current_work
-from .._concurrency.tasks import Call, TaskRunner
+from .._concurrency.tasks import Call
 from .._concurrency.threads import start_thread, wait
-from .._core.owner import MORE_DESCRIPTORS
+from .._core.owner import MORE_DESCRIPTORS, SandboxOwner
 from .._errors import SetupError
 from .blocking import BlockingExecutor
 from .executor import Executor
@@ -40,6 +40,7 @@ class AsyncBriqExecutor(Executor):
         host_tools: The tools and managed agents, or their names, that run in this process.
         rich_values: Let arrays, images, figures and tables come back.
         on_output: A plain or async function, called with text while an action prints it.
+        on_event: A plain or async function, called in order with each `Event`.
         limits: The other deadlines, and sizes.
 
     The constructor raises `TypeError` or `ValueError` for a bad argument, and makes no sandbox.
@@ -86,7 +87,7 @@ class BriqExecutor(BlockingExecutor):
         try:
             with cancelled_with_current_work(start):
                 # The thread is a daemon with no reference to us, so a forgotten executor delays no exit.
-                self._loop_thread = start_thread(anyio.run, _serve, start, self._owner.tasks)
+                self._loop_thread = start_thread(anyio.run, _serve, start, self._owner)
                 self._loop_thread.add_done_callback(lambda _: start.cancel())
                 start.wait_blocking()
         except BaseException:  # This is Ctrl-C, which may come just before the start or just after it.
@@ -108,8 +109,10 @@ class BriqExecutor(BlockingExecutor):
             futures.wait([self._loop_thread], _JOIN_SECONDS)
 
 
-async def _serve(start: Call[None], tasks: TaskRunner) -> None:
+async def _serve(start: Call[None], owner: SandboxOwner) -> None:
     """Keep the event loop running for as long as the sandbox's owner does."""
     await start.run()
-    if tasks.loop:
-        await wait(tasks.finished)
+    if owner.tasks.loop:
+        await wait(owner.tasks.finished)
+        if owner.recorder.events.callbacks:  # An async one runs on this loop.
+            await wait(owner.recorder.events.closed)

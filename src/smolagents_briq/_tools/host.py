@@ -11,11 +11,12 @@ from .._concurrency.threads import call_user, in_thread
 from .._core.session import Session
 from .._errors import ProtocolError
 from .._operations.variables import decode, encode
-from .._telemetry import logger, span
+from .._telemetry import logger
 from .._wire import exceptions
 from .._wire.messages import ToolCall, ToolResult
 from .._wire.text import DETAIL_CHARS, clip
 from .arguments import bind
+from .excerpts import excerpt
 
 
 @functools.singledispatch
@@ -42,7 +43,7 @@ class HostTools:
 
     async def serve(self, call: ToolCall) -> ToolResult:
         """Call the tool once, and return its result or its exception."""
-        limits = self._session.limits
+        limits, recorder = self._session.limits, self._session.recorder
         if call.name in self._withdrawn:  # Honest code may have kept it under another name.
             return self._failure(NameError(f"The tool {call.name} is no longer available."))
         if call.name not in self.offered:
@@ -57,17 +58,22 @@ class HostTools:
             case _:
                 raise ProtocolError("The sandbox's arguments for a host tool are malformed.")
         try:
-            with span("host_tool", self._session.sandbox, tool=call.name):
-                result = await self._call(call.name, args, kwargs)
+            with (
+                recorder.span("host_tool", tool=call.name),
+                recorder.recording("tool", name=call.name, arguments={}) as details,
+            ):
+                result = await self._call(call.name, args, kwargs, details)
             body, needs = await in_thread(encode, result, f"The result of {call.name}", limits.transfer_bytes)
         except (Exception, SystemExit) as error:
             logger.debug("Sandbox %s: host tool %s raised %s", self._session.sandbox.label, call.name, type(error))
             return self._failure(error)
         return ToolResult(needs=needs, body=body)
 
-    async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any], details: dict[str, Any]) -> Any:
         tool, timeout = self.offered[name], self._session.limits.host_tool_timeout
         arguments = await in_thread(bind, name, tool, args, kwargs)
+        if self._session.recorder.is_observed:
+            details["arguments"] = await in_thread(excerpt, arguments, self._session.redact)
         with anyio.move_on_after(timeout):
             return await call_tool(tool, arguments)
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")

@@ -16,7 +16,7 @@ from ..._errors import SetupError, TransportError
 from ..._guest.supervisor import mount_links
 from ..._guest.supervisor.options import Options
 from ..._limits import Limits
-from ..protocol import KERNEL_REQUIREMENTS, Needs, ReplyLost
+from ..protocol import KERNEL_REQUIREMENTS, Needs, Record, ReplyLost
 from ..stream import StreamTransport
 from .folders import confirm_unchanged
 from .interpreter import Interpreter, find_interpreter
@@ -93,7 +93,7 @@ class LocalSandbox:
             self._packages.close()
         self.handle, self.may_exist = None, False
 
-    async def serve(self) -> None:
+    async def serve(self, record: Record) -> None:
         if self._gateway:
             await self._gateway.serve()
 
