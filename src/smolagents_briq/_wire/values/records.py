@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,8 @@ class Record(dict[Any, Any]):
 
     def __getattribute__(self, name: str) -> Any:
         # A field comes before a method of dict, since `items` and `values` are common names for one.
-        return self[name] if name in self else super().__getattribute__(name)
+        is_field = name in self and not (name == "items" and _is_asked_by_json())
+        return self[name] if is_field else super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"This value has no field {name!r}. It is a dict with the keys {list(self)}.")
@@ -28,6 +30,12 @@ class Record(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Record, (list(dict.items(self)),)
+
+
+def _is_asked_by_json() -> bool:
+    """json reads a dict through its `items` method, and has no hook by which a dict could say otherwise."""
+    asker = sys._getframe(2)  # noqa: SLF001 (it is documented, and `inspect` only wraps it)
+    return asker.f_globals.get("__name__") in ("json.encoder", "simplejson.encoder")
 
 
 class Row(tuple[Any, ...]):
