@@ -26,7 +26,8 @@ from ._errors import (
 from ._executors.public import AsyncBriqExecutor, BriqExecutor
 from ._limits import Limits
 from ._operations.snapshots import Snapshot
-from ._pool.pool import ExecutorPool, PoolStats
+from ._pool.ledger import PoolStats
+from ._pool.pool import ExecutorPool
 
 __all__ = [
     "AsyncBriqExecutor",

@@ -44,6 +44,14 @@ async def test_each_lease_has_a_sandbox_of_its_own(backend):
             assert executor.lifecycle is Lifecycle.DESTROYED
 
 
+async def test_the_pools_on_event_is_told_as_well_as_an_executors_own(memory_cloud):
+    pools, own = [], []
+    factory = lambda: AsyncBriqExecutor(client=memory_cloud.client(), on_event=own.append)  # noqa: E731
+    async with ExecutorPool(factory, warm=0, limit=1, on_event=pools.append) as pool, pool.lease() as executor:
+        await executor.execute("1")
+    assert pools == own and [event.kind for event in own] == ["state", "action", "state", "state"]
+
+
 async def test_waiters_are_served_in_order_within_the_limit(make_pool, memory_cloud):
     async def wait(n):
         async with pool.lease():

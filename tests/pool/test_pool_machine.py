@@ -10,7 +10,7 @@ from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from smolagents_briq import AsyncBriqExecutor, ExecutorError, ExecutorPool, PoolTimeout, SetupError
 from smolagents_briq._backends.briq.backend import BriqSandbox
-from smolagents_briq._pool import pool as _pool
+from smolagents_briq._pool import ledger
 from support.fake_briq import BriqError, dropped, forbidden, rate_limited, unanswered
 from support.helpers import wait_until
 from support.state_machines import OnALoop
@@ -118,7 +118,7 @@ class PoolMachine(OnALoop):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # for the sandboxes whose destroy it makes fail
 def test_the_pool_keeps_its_promises(anyio_backend, quick_retries, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "smolagents_briq")
-    monkeypatch.setattr(_pool, "_FIRST_BACKOFF", 0.001)
-    monkeypatch.setattr(_pool, "_LONGEST_BACKOFF", 0.01)
+    monkeypatch.setattr(ledger, "_FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(ledger, "_LONGEST_BACKOFF", 0.01)
     monkeypatch.setattr(BriqSandbox, "poll_interval", 0)  # so that every lease probes its sandbox
     PoolMachine.explore(anyio_backend, examples=25)
