@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from ..._limits import Limits
+from ..conditions import Conditions
 from ..protocol import check_variables
 from .sandbox import CommandSandbox
 
@@ -42,6 +43,9 @@ class CommandBackend:
 
     def __repr__(self) -> str:
         return f"CommandBackend({self._command!r}, python={self._python!r})"
+
+    def _conditions(self) -> Conditions:
+        return Conditions(network="unknown", secrets=dict.fromkeys(self._secret_env, ()))
 
     def _new_sandbox(self, limits: Limits) -> CommandSandbox:
         return CommandSandbox(self._command, self._python, self._env, self._secret_env)

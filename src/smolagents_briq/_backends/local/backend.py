@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ..._errors import SetupError
 from ..._limits import Limits, check_count
+from ..conditions import Conditions
 from ..protocol import check_variables
 from .folders import Folder, check_folders
 from .proxy.allowlist import Allowlist
@@ -77,6 +78,20 @@ class LocalBackend:
             f"install_network={settings.install_network}, isolation={settings.isolation!r}, "
             f"memory_mb={settings.memory_mb}, total_memory_mb={settings.total_memory_mb}, "
             f"workdir={settings.workdir!r}, mounts={settings.mounts})"
+        )
+
+    def _conditions(self) -> Conditions:
+        settings = self._settings
+        hosts = settings.network.entries if isinstance(settings.network, Allowlist) else []
+        is_open = settings.network is True or settings.isolation == "none"
+        return Conditions(
+            network="open" if is_open else "listed" if hosts else "closed",
+            hosts=hosts,
+            memory_mb=settings.memory_mb,
+            total_memory_mb=settings.total_memory_mb,
+            disk_mb=None if settings.workdir or settings.isolation == "none" else settings.memory_mb,
+            mounts=list(settings.mounts),
+            secrets=dict.fromkeys(self._secret_env, ()),
         )
 
     def _new_sandbox(self, limits: Limits) -> Sandbox:
