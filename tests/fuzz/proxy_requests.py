@@ -43,16 +43,15 @@ def check(data):
     if not isinstance(request, h11.Request):
         return
     try:
-        route = messages.route(request)
+        destination, forwarded = messages.route(request)
     except messages.ProxyError as error:
         connection.send(messages.error_response(error)[0])
         return
-    destination = route.destination
     assert Destination(*parse_authority(str(destination))) == destination
     if ALLOWLIST.allows(destination):
         assert str(destination) in ("a.test:80", "a.test:443", "[::1]:81") or str(destination).endswith(".b.test:8080")  # fmt: skip
-    if route.request:
-        reader, passed_on = read(h11.Connection(h11.CLIENT).send(route.request))
+    if forwarded:
+        reader, passed_on = read(h11.Connection(h11.CLIENT).send(forwarded))
         headers = dict(passed_on.headers)
         host, port = parse_authority(headers[b"host"].decode())
         assert Destination(host, port or 80) == destination and passed_on.target.startswith(b"/")

@@ -44,7 +44,7 @@ def route_of(line, *headers):
     ],
 )
 def test_only_what_is_listed_is_allowed(line, is_allowed):
-    assert LIST.allows(route_of(line).destination) is is_allowed
+    assert LIST.allows(route_of(line)[0]) is is_allowed
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_connect_has_no_body(header):
 
 def test_what_is_passed_on_names_the_checked_host_and_has_one_length():
     headers = [("Proxy-Authorization", "x"), ("Content-Length", "3"), ("Transfer-Encoding", "chunked"), ("X-Kept", "1")]  # fmt: skip
-    request = route_of("POST http://a.cdn.example:8080?q=1#part", *headers).request
+    request = route_of("POST http://a.cdn.example:8080?q=1#part", *headers)[1]
     assert request.target == b"/?q=1"
     assert request.headers.raw_items() == [
         (b"Host", b"a.cdn.example:8080"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 import h11
 
@@ -22,23 +21,18 @@ class ProxyError(Exception):
         self.status = status
 
 
-@dataclass(frozen=True)
-class Route:
-    """Where to connect, and the request to send there. A `CONNECT` has none, and gets a tunnel."""
+def route(request: h11.Request) -> tuple[Destination, h11.Request | None]:
+    """Where to connect, and the request to send there. A `CONNECT` has none, and gets a tunnel.
 
-    destination: Destination
-    request: h11.Request | None
-
-
-def route(request: h11.Request) -> Route:
-    """Raises `ProxyError` unless the request names exactly one destination."""
+    Raises `ProxyError` unless the request names exactly one destination.
+    """
     target = request.target.decode("ascii")  # h11 lets nothing else through.
     if request.method == b"CONNECT":
         if any(
             name in (b"content-length", b"transfer-encoding") and value != b"0" for name, value in request.headers
         ):
             raise ProxyError(400, "A CONNECT request has no body.")
-        return Route(_destination(target, 443), None)
+        return _destination(target, 443), None
     url = _ABSOLUTE_URL.fullmatch(target)
     if not url:
         raise ProxyError(400, "This is the sandbox's proxy. Send it a whole http:// URL, or CONNECT for HTTPS.")
@@ -47,7 +41,7 @@ def route(request: h11.Request) -> Route:
     # The URL was checked, so the client's own Host must not select another site on the same server.
     host = str(destination).removesuffix(":80").encode()
     headers = [(b"Host", host), *_end_to_end(request, also_without=b"host")]
-    return Route(destination, h11.Request(method=request.method, target=path, headers=headers))
+    return destination, h11.Request(method=request.method, target=path, headers=headers)
 
 
 def forwarded(response: h11.Response) -> h11.Response:

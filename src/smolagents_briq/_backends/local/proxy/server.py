@@ -92,14 +92,14 @@ class Proxy:
         return False
 
     async def _carry(self, client: relay.Peer) -> None:
-        route = messages.route(await _read_request(client))
-        async with await self._connect(route.destination) as server:
-            if route.request is None:
+        destination, request = messages.route(await _read_request(client))
+        async with await self._connect(destination) as server:
+            if request is None:
                 await relay.tunnel(client, server)
             else:
-                await relay.exchange(client, relay.Peer(server, h11.CLIENT), route.request)
+                await relay.exchange(client, relay.Peer(server, h11.CLIENT), request)
         if client.http.our_state is h11.SEND_RESPONSE:
-            raise ProxyError(502, f"{route.destination} did not send an HTTP response.")
+            raise ProxyError(502, f"{destination} did not send an HTTP response.")
 
     async def _connect(self, destination: Destination) -> SocketStream:
         # The list is checked first, because even a lookup would carry the name out.
@@ -161,7 +161,7 @@ async def _read_request(client: relay.Peer) -> h11.Request:
 
 async def _finish(client: relay.Peer, error: ProxyError | None) -> None:
     """Send the error, if any, and let the client hang up first: closing with input unread would reset it."""
-    with anyio.move_on_after(relay.LINGER), suppress(h11.LocalProtocolError, *relay.CONNECTION_ERRORS):
+    with anyio.move_on_after(relay.LINGER), suppress(*relay.CONNECTION_ERRORS):
         if error:
             response, body = messages.error_response(error)
             await client.send(response)
