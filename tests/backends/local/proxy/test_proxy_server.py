@@ -12,7 +12,7 @@ import pytest
 from smolagents_briq._backends.local.proxy import relay, server
 from smolagents_briq._backends.local.proxy.allowlist import Allowlist
 from smolagents_briq._backends.local.proxy.gateway import Gateway
-from support.helpers import PATIENCE, until
+from support.helpers import PATIENCE, require_isolation, run_script, until
 from support.web import Site, substituted_resolver
 
 pytestmark = pytest.mark.anyio
@@ -131,6 +131,42 @@ async def test_a_failure_to_connect_is_told_apart_from_a_refusal(site, resolver)
         async with proxy_for(site, address, f"a.ok.test:{site.port}") as send:
             assert "502 a.ok.test is allowed, but its name was not resolved" in await everything(await send(GET))
             assert f"502 {address} is allowed, but could not be reached" in await everything(await send(head(f"CONNECT {address}")))  # fmt: skip
+
+
+async def test_lookups_that_were_given_up_still_count_until_they_end(site, resolver, monkeypatch):
+    monkeypatch.setattr(server, "MAX_LOOKUPS", 2)
+    started, may_end = [], threading.Event()
+
+    def stalled(*arguments, **options):
+        started.append(threading.current_thread())
+        may_end.wait(PATIENCE)
+        return resolver(*arguments, **options)
+
+    async with proxy_for(site) as send:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "getaddrinfo", stalled)
+            patch.setattr(server, "LOOKUP_TIMEOUT", 0.05)
+            for _ in range(5):
+                assert "the lookup timed out" in await everything(await send(CONNECT))
+        assert len(started) == 2
+        may_end.set()
+        assert (await everything(await send(GET))).endswith("hello")
+
+
+def test_a_lookup_that_never_ends_does_not_delay_the_hosts_exit():
+    script = """
+        import socket, threading
+        from smolagents_briq import BriqExecutor
+        from support.helpers import local_backend
+        asked = threading.Event()
+        socket.getaddrinfo = lambda *arguments, **options: (asked.set(), threading.Event().wait())
+        with BriqExecutor(backend=local_backend(network=["slow.test"])) as executor:
+            executor("import socket; s = socket.create_connection(('127.0.0.1', 3128))")
+            executor("s.send(b'CONNECT slow.test:443 HTTP/1.0' + bytes([13, 10]) * 2)")
+            print(asked.wait(30))
+    """
+    require_isolation()
+    assert run_script(script) == ("True\n", "")
 
 
 async def test_a_fault_in_the_host_ends_only_one_request(site, resolver, caplog):

@@ -12,6 +12,8 @@ import anyio
 import h11
 from anyio.abc import ByteStream, SocketStream, TaskStatus
 
+from ...._concurrency.event_loop import EventLoop
+from ...._concurrency.threads import start_thread, wait
 from ...._telemetry import logger
 from ...._wire.text import redact
 from . import messages, relay, sockets
@@ -21,8 +23,9 @@ from .messages import ProxyError
 MAX_CONNECTIONS = 64
 QUEUE_TIMEOUT = 10.0
 REQUEST_TIMEOUT = 30.0
+LOOKUP_TIMEOUT = 30.0
 CONNECT_TIMEOUT = 10.0
-_MAX_LOOKUPS = 8
+MAX_LOOKUPS = 8
 _MAX_LOGGED = 100
 _ACCEPT_RETRY_DELAY = 0.1
 
@@ -39,8 +42,7 @@ class Proxy:
         self._label = label
         self._secrets = list(secrets)
         self._slots = anyio.Semaphore(MAX_CONNECTIONS)
-        # Slow lookups must not use up the threads that anyio and asyncio share with the application.
-        self._lookups = anyio.CapacityLimiter(_MAX_LOOKUPS)
+        self._lookups = anyio.Semaphore(MAX_LOOKUPS)
         self._logged: set[Destination] = set()
         self._refusal = ""
 
@@ -125,12 +127,18 @@ class Proxy:
         if not isinstance(host, str):
             return [host]
         try:
-            with anyio.fail_after(REQUEST_TIMEOUT):
-                found = await anyio.to_thread.run_sync(
-                    lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
-                    abandon_on_cancel=True,
-                    limiter=self._lookups,
-                )
+            with anyio.fail_after(LOOKUP_TIMEOUT):
+                await self._lookups.acquire()
+                try:
+                    lookup = start_thread(lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+                except RuntimeError:
+                    self._lookups.release()
+                    raise
+                # A lookup cannot be cancelled, so one that is abandoned counts until its thread ends.
+                loop = EventLoop()
+                lookup.add_done_callback(lambda _: loop.call(self._lookups.release))
+                await wait(lookup)
+            found = lookup.result()
         except OSError as error:
             reason = error.strerror or "the lookup timed out"
             raise ProxyError(502, f"{host} is allowed, but its name was not resolved: {reason}.") from None
