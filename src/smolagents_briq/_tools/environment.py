@@ -13,12 +13,12 @@ from packaging.utils import canonicalize_name
 from .._concurrency.threads import in_thread
 from .._core.session import Session
 from .._errors import ProtocolError
+from .._operations.distributions import Package, package_of
 from .._operations.packages import needs_of
 from .._telemetry import logger
 from .._wire.messages import Request
 from .._wire.parsing import Malformed, expect, parse_json
 from .._wire.text import printable
-from .distributions import Package, package_of
 from .packing import PackedTool
 
 

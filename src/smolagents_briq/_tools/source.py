@@ -15,7 +15,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from .distributions import is_library, is_namespace, is_on_host, top_level
+from .._operations.distributions import is_library, is_namespace, is_on_host, top_level
 from .syntax import Definition, Locator, NotPortable, SourceFile, free_names
 
 _MISSING = object()

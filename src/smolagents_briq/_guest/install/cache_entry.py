@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .. import processes
 from .environment import SHARED_PACKAGES, Environment
-from .installer import InstallCutShort, Installer, InstallFailed
+from .installer import Installer, InstallFailed
 
 
 def main(folder: str) -> None:
@@ -24,7 +24,7 @@ def main(folder: str) -> None:
     threading.Thread(target=_watch_host, args=(host_has_gone,), daemon=True).start()
     try:
         _install(Path(folder), host_has_gone)
-    except (InstallFailed, InstallCutShort) as error:
+    except InstallFailed as error:
         sys.exit(str(error))
     finally:
         processes.kill_descendants(os.getpid())  # Nothing that a build started may change the result later.

@@ -33,11 +33,7 @@ _FIXED_VARIABLES = {"PIP_USER": "0", "PYTHONSAFEPATH": "1"}  # the code's own fi
 
 
 class InstallFailed(Exception):
-    """The installer exited with an error. The message is its output."""
-
-
-class InstallCutShort(Exception):
-    """The deadline passed, or the host cancelled the install."""
+    """The installer exited with an error, passed its deadline or was cancelled. The message has its output."""
 
 
 class Installer:
@@ -109,7 +105,7 @@ class Installer:
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))
             text = output.read().decode(errors="replace").strip()
         if not finished:
-            raise InstallCutShort(
+            raise InstallFailed(
                 f"The installer did not finish in {self._timeout:g} s. Raise Limits.install_timeout, or use an "
                 f"image that has the packages.\n{clip(text, DETAIL_CHARS // 2)}"
             )

@@ -10,7 +10,7 @@ from ..._wire import exceptions
 from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
 from ..._wire.text import DETAIL_CHARS, clip
 from ..install.environment import Environment
-from ..install.installer import InstallCutShort, Installer, InstallFailed
+from ..install.installer import Installer, InstallFailed
 from .jobs import Job
 from .kernel_process import KernelProcess
 from .launcher import Launcher
@@ -81,7 +81,7 @@ class KernelKeeper:
                 return Stop()
             try:
                 self.install(job, result.needs)
-            except (InstallFailed, InstallCutShort) as error:
+            except InstallFailed as error:
                 return ToolResult(error=exceptions.describe(ImportError(), str(error)))
             return result
 

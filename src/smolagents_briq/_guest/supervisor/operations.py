@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._wire.messages import TRANSFERS, Reply
 from ..install.environment import Environment
-from ..install.installer import InstallCutShort, InstallFailed
+from ..install.installer import InstallFailed
 from .folder_archive import FolderArchive
 from .folders import Folders
 from .jobs import Job
@@ -40,7 +40,7 @@ class Operations:
             if request.op == "start":
                 return self._start(job)
             self._keeper.install(job, request.args.get("needs", []))
-        except (InstallFailed, InstallCutShort) as error:
+        except InstallFailed as error:
             return Reply("stopped" if job.is_stopping else "error", failure="install", result=str(error))
         if request.op == "install":
             return Reply("ok")

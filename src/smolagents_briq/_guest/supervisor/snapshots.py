@@ -10,7 +10,7 @@ from typing import Any
 from ..._wire.messages import Op, Reply, Request
 from ..._wire.parsing import Malformed, dump_json, parse_json
 from ..._wire.text import clip, printable
-from ..install.installer import InstallCutShort, InstallFailed
+from ..install.installer import InstallFailed
 from .folder_archive import Stopped
 from .jobs import Job
 from .keeper import KernelKeeper
@@ -104,7 +104,7 @@ class Snapshots:
     def _install(self, job: Job, needs: dict[str, list[str]]) -> list[str]:
         """Install with no more reach than the code has, and return the names of those that fail."""
         installer = self._keeper.installer(job)
-        with suppress(InstallFailed, InstallCutShort):
+        with suppress(InstallFailed):
             installer.ensure(list(needs.values()))
             return []
         if len(needs) == 1:
@@ -113,7 +113,7 @@ class Snapshots:
         for name, need in needs.items():
             try:
                 installer.ensure([need])
-            except (InstallFailed, InstallCutShort):
+            except InstallFailed:
                 absent.append(name)
         return absent
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from .._operations.packages import NAMESPACES, need_of_module
+from .packages import NAMESPACES, need_of_module
 
 
 @dataclass(frozen=True)
