@@ -23,7 +23,7 @@ from support.trees import archive, describe, file, folder, link, links_stay_insi
 LIMIT = 1000
 SEEDS = [
     archive(root=file("", 2), contents=b"ab"),
-    archive(folder("d"), file("d/f", 1), ("x", "executable", 2, ""), contents=b"abc"),
+    archive(folder("d"), file("d/f", 1), ("x", "executable", 2, "", 10**18), contents=b"abc"),
     archive(folder("d"), folder("d/e"), link("d/e/l", "../../old"), link("m", "d/e/../l"), link("old", ".")),
 ]
 

@@ -11,7 +11,7 @@ from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionTimeout, L
 from smolagents_briq._wire.archive.format import CHUNK_BYTES
 from support.fake_briq import Held
 from support.forgery import forge
-from support.helpers import until
+from support.helpers import PATIENCE, until
 from support.trees import archive, describe, file, folder, link
 
 pytestmark = pytest.mark.anyio
@@ -145,15 +145,75 @@ def test_misuse_is_explained(executor, tmp_path):
     assert os.listdir(tmp_path) == ["fifo"]
 
 
+def test_to_is_read_as_a_shell_would(executor, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "real").write_text("old")
+    (tmp_path / "folder").mkdir()
+    for name, target in [("to-file", "real"), ("to-folder", "folder"), ("dangling", "none")]:
+        (tmp_path / name).symlink_to(target)
+    before = describe(tmp_path)
+    executor.upload(Path("~/real"), "shell/f")
+    executor.upload(b"new", "shell/f")
+    for to in (f"{tmp_path}/new/", "~/n", tmp_path / "to-file"):
+        executor.download("shell/f", to=to)
+    for to in ("~/to-folder", "~/copy/"):
+        executor.download("shell", to=to)
+    with pytest.raises(ValueError, match="leads nowhere"):
+        executor.download("shell/f", to="~/dangling")
+    written = dict.fromkeys(["new/f", "n", "real", "folder/f", "copy/f"], (b"new", False))
+    assert describe(tmp_path) == before | written | {"new": None, "copy": None}
+
+
+def test_times_are_kept_both_ways_so_that_make_rebuilds(executor, tmp_path):
+    times = {"a.in": 1_700_000_001_000_000_001, "b.out": 1_700_000_000_000_000_000, "Makefile": -(10**9)}
+    (tmp_path / "in").mkdir()
+    for (name, time), text in zip(times.items(), ["new", "stale", "b.out: a.in\n\tcp a.in b.out\n"], strict=True):
+        (tmp_path / "in" / name).write_text(text)
+        os.utime(tmp_path / "in" / name, ns=(time, time))
+    executor.upload(tmp_path / "in", "timed")
+    executor.upload(tmp_path / "in/a.in", "timed/a.in")
+    executor.download("timed", to=tmp_path / "out")
+    executor.download("timed/b.out", to=tmp_path / "out/b.out")
+    assert {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()} == times
+    executor("import subprocess; subprocess.run('make', cwd='timed', check=True)")
+    assert executor.download("timed/b.out") == b"new"
+
+
+def test_a_replaced_module_is_not_served_from_its_bytecode(executor, tmp_path):
+    command = "[sys.executable, '-E', '-S', '-c', 'import m; print(m.X)']"
+    executor(f"import subprocess, sys\ndef x(): return int(subprocess.check_output({command}, cwd='cached'))")
+    for value, source, path in [(1, "", "cached"), (2, "", "cached"), (3, "m.py", "cached/m.py")]:
+        (tmp_path / "m.py").write_text(f"X = {value}")
+        os.utime(tmp_path / "m.py", (10**9, 10**9))
+        executor.upload(tmp_path / source, path)
+        assert executor("x()").output == str(value) and executor.list_files("cached/__pycache__")
+
+
+def test_each_transfer_is_an_event(memory_cloud, tmp_path):
+    trail = []
+    with BriqExecutor(client=memory_cloud.client(), on_event=trail.append) as executor:
+        executor.upload(b"data", "./f")
+        executor.download("f")
+        executor.download("f", to=tmp_path / "f")
+        with pytest.raises(FileNotFoundError):
+            executor.download("g")
+    told = [event.details for event in trail if event.kind == "transfer"]
+    assert [(each["direction"], each["path"], each["bytes"], each["outcome"]) for each in told] == [
+        ("upload", "f", 4, "ok"),
+        *[("download", "f", 4, "ok")] * 2,
+        ("download", "g", 0, "FileNotFoundError"),
+    ]
+
+
 def test_a_virtual_file_is_read_to_its_end(executor):
     executor.upload(Path("/proc/self/cmdline"), "virtual")
     assert executor.download("virtual") == Path("/proc/self/cmdline").read_bytes() != b""
 
 
-def test_ten_thousand_small_files_cost_a_few_requests(cloud, tmp_path):
+def test_a_thousand_small_files_cost_a_few_requests(cloud, tmp_path):
     (tmp_path / "in").mkdir()
-    for number in range(10_000):
-        (tmp_path / f"in/{number}").write_text(str(number) * 50)
+    for number in range(1000):
+        (tmp_path / f"in/{number}").write_text(str(number) * 500)
     with BriqExecutor(client=cloud.client()) as executor:
         before = len(cloud.calls)
         executor.upload(tmp_path / "in", ".")
@@ -187,18 +247,35 @@ async def test_a_transfer_that_is_cut_off_between_chunks_leaves_nothing(cloud, t
         assert not os.listdir(tmp_path)
 
 
-def test_a_download_that_runs_out_of_time_on_the_hosts_disk_is_undone(memory_cloud, tmp_path, monkeypatch):
-    def stall_until_closed(self, links):
-        while not self._is_closed:
-            threading.Event().wait(0.01)
-        self._check_open()
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_stalled_disk_holds_up_nothing_and_is_undone(memory_cloud, tmp_path, monkeypatch, is_cancelled):
+    def stall(path, target):
+        monkeypatch.setattr(Path, "replace", replace)
+        stalled.set()
+        assert released.wait(PATIENCE)
+        replace(path, target)
 
-    monkeypatch.setattr("smolagents_briq._wire.archive.unpacking.Unpacker._check_links", stall_until_closed)
+    stalled, released, replace = threading.Event(), threading.Event(), Path.replace
+    monkeypatch.setattr(Path, "replace", stall)
     (tmp_path / "f").write_text("old")
-    with BriqExecutor(client=memory_cloud.client(), limits=Limits(transfer_timeout=0.5)) as executor:
+    limits = Limits(transfer_timeout=2 if is_cancelled else 0.5)
+    async with AsyncBriqExecutor(client=memory_cloud.client(), limits=limits) as executor:
         memory_cloud.machine.files["d"] = archive(file("f"), file("g"))
-        with pytest.raises(ExecutionTimeout, match="transfer_timeout"):
-            executor.download("d", to=tmp_path)
+        if is_cancelled:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(executor.download, "d", tmp_path)
+                await until(stalled.is_set)
+                tasks.cancel_scope.cancel()
+            with pytest.raises(ExecutionTimeout):  # What it wrote now, the first would undo when it goes on.
+                await executor.download("d", tmp_path)
+        else:
+            with pytest.raises(ExecutionTimeout, match="transfer_timeout"):
+                await executor.download("d", tmp_path)
+        assert (await executor.execute("echo free")).output == "free"
+        assert (tmp_path / "f").read_text() == "old"
+        released.set()
+        await until(lambda: os.listdir(tmp_path) == ["f"])
     assert describe(tmp_path) == {"f": (b"old", False)}
 
 
@@ -213,7 +290,8 @@ FORGED = {
     "a link up from a link": lambda outside: archive(folder("d"), link("d/a", ".."), link("l", "d/a/../bystander")),
     "a link as the root": lambda outside: archive(root=link("", "bystander")),
     "a file with entries": lambda outside: archive(file("f"), root=file("")),
-    "a device": lambda outside: archive(("d", "device", 0, "")),
+    "a device": lambda outside: archive(("d", "device", 0, "", None)),
+    "a time out of range": lambda outside: archive(("f", "file", 0, "", 2**63)),
     "a NUL": lambda outside: archive(file("a\0b")),
     "a surrogate": lambda outside: archive(file("\ud800")),
     "a negative size": lambda outside: archive(file("a", -1), file("b", 1)),

@@ -19,21 +19,21 @@ def describe(root):
     return found
 
 
-def archive(*entries, contents=b"", root=("", "folder", 0, "")):
+def archive(*entries, contents=b"", root=("", "folder", 0, "", None)):
     manifest = json.dumps([root, *entries]).encode()
     return len(manifest).to_bytes(8, "big") + manifest + contents
 
 
 def file(path, size=0):
-    return path, "file", size, ""
+    return path, "file", size, "", None
 
 
 def folder(path):
-    return path, "folder", 0, ""
+    return path, "folder", 0, "", None
 
 
 def link(path, target):
-    return path, "link", 0, target
+    return path, "link", 0, target, None
 
 
 def links_stay_inside(root):

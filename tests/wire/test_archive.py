@@ -1,6 +1,8 @@
 """The archive's properties, which need many examples and so no sandbox."""
 
 import io
+import os
+import signal
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from smolagents_briq._wire.archive import format, packing
 from smolagents_briq._wire.archive.unpacking import CannotUnpack, Unpacker
 from smolagents_briq._wire.parsing import Malformed
+from support.helpers import start_script
 from support.trees import archive, describe, file, folder, link, links_stay_inside
 
 paths = st.sampled_from(["a", "b", "d/a", "d/b", "d/e/a"])
@@ -64,16 +67,61 @@ def test_a_name_that_means_more_to_windows_is_refused_there(tmp_path, monkeypatc
     assert not describe(tmp_path)
 
 
-def test_a_replaced_file_that_cannot_be_put_back_is_kept(tmp_path, monkeypatch):
-    def rename_once(path, target):
-        monkeypatch.setattr(Path, "rename", lambda path, target: open(tmp_path / "absent"))  # noqa: SIM115
-        return path.replace(target)
+def test_a_failure_is_undone_on_a_disk_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError
 
     (tmp_path / "f").write_text("only copy")
-    monkeypatch.setattr(Path, "rename", rename_once)
-    with pytest.raises(OSError):
-        unpack(archive(file("f")), tmp_path)
-    assert (b"only copy", False) in describe(tmp_path).values()
+    (tmp_path / "g").mkdir()
+    monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(CannotUnpack):
+        unpack(archive(file("f"), file("g")), tmp_path)
+    assert describe(tmp_path) == {"f": (b"only copy", False), "g": None}
+
+
+KILLED_AT_EACH_STEP = """
+    import os, signal, sys
+    from pathlib import Path
+    from smolagents_briq._wire.archive.unpacking import Unpacker
+    from support.trees import archive, file
+
+    def count(event, arguments):
+        global steps
+        if event in ("os.rename", "os.link", "os.remove", "os.rmdir") and (steps := steps - 1) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for steps, to in enumerate(sys.argv[1:]):
+        if not os.fork():
+            sys.addaudithook(count)
+            unpacker = Unpacker(Path(to), 99)
+            unpacker.feed(archive(file("a", 3), file("b", 3), contents=b"newnew"))
+            unpacker.close()
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_kill_at_any_step_leaves_whole_files_and_the_next_transfer_clears_up(tmp_path):
+    folders = [tmp_path / str(number) for number in range(12)]
+    for to in folders:
+        (to / ".transfer-notes").mkdir(parents=True)
+        for name in "ab":
+            (to / name).write_text("old")
+    with start_script(KILLED_AT_EACH_STEP, *folders) as process:
+        assert set(map(int, process.communicate()[0].split())) == {-signal.SIGKILL, 0}
+    assert {(to / "a").read_text() + (to / "b").read_text() for to in folders} == {"oldold", "newold", "newnew"}
+    for to in folders:
+        unpack(archive(), to)
+        assert sorted(os.listdir(to)) == [".transfer-notes", "a", "b"]
+
+
+def test_a_transfer_leaves_the_draft_of_one_that_is_under_way(tmp_path):
+    data = archive(file("slow", 2), contents=b"ab")
+    with closing(Unpacker(tmp_path, 1000)) as slow:
+        slow.feed(data[:-1])
+        unpack(archive(file("quick")), tmp_path)
+        slow.feed(data[-1:])
+    assert describe(tmp_path) == {"slow": (b"ab", False), "quick": (b"", False)}
 
 
 def test_a_folder_over_a_limit_or_in_flux_is_not_packed(tmp_path, monkeypatch):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, TypeVar
 
 import anyio
 
-from .._concurrency.threads import in_thread, in_thread_if_large
+from .._concurrency.threads import in_thread, in_thread_if_large, start_thread, wait, wait_shielded
 from .._core.session import Session
 from .._errors import ExecutionTimeout, ProtocolError
 from .._wire.archive.format import CHUNK_BYTES, ArchiveReader, Entry
@@ -27,15 +28,20 @@ SandboxPath = str | os.PathLike[str]
 HostPath = str | os.PathLike[str]
 
 _SMALL_BYTES = 2**16
+_CLEANUP_GRACE = 0.25  # how long a download that is cancelled or out of time stays to see its draft removed
+
+# Downloads that were given up and are still undoing their work on a slow disk, with the destination of each.
+_undoing: dict[Future[None], Path] = {}
 
 
 async def upload(session: Session, source: Source, path: SandboxPath) -> None:
     transfer = _Transfer(session, "upload", path)
     needs_folder = transfer.path == "." or os.fspath(path).endswith("/")
-    with transfer.explaining_errors():
-        chunks = await transfer.on_host(_pack_source, source, session.limits.transfer_bytes, needs_folder)
+    with transfer.recording("upload") as details:
+        entries, chunks = await transfer.on_host(_pack_source, source, session.limits.transfer_bytes, needs_folder)
         while chunk := await transfer.on_host(next, chunks, b""):
             await transfer.request(body=chunk)
+        details["bytes"] = sum(entry.size for entry in entries)
 
 
 async def download(session: Session, path: SandboxPath) -> bytes:
@@ -47,11 +53,9 @@ async def download(session: Session, path: SandboxPath) -> bytes:
         if not reader.entries or reader.entries[0].kind == "folder":
             raise Malformed("it is not one file")
 
-    with transfer.explaining_errors():
-        while not reader.is_complete:
-            chunk = await transfer.request(CHUNK_BYTES, allows_folder=False)
-            await in_thread_if_large(len(chunk), keep, chunk)
-            _check_length(chunk, reader.is_complete)
+    with transfer.recording("download") as details:
+        await transfer.receive(reader, keep, allows_folder=False)
+        details["bytes"] = reader.size
     return contents.getvalue()
 
 
@@ -59,19 +63,20 @@ async def download_to(session: Session, path: SandboxPath, to: HostPath) -> None
     if not isinstance(to, str | os.PathLike) or not os.fspath(to):
         raise TypeError(f"to must be the path of a file or a folder on the host, not {to!r:.80}")
     transfer = _Transfer(session, "download", path)
-    unpacker = Unpacker(Path(to).absolute(), session.limits.transfer_bytes)  # noqa: ASYNC240 (it reads no disk)
-    try:
-        with transfer.explaining_errors():
-            while not unpacker.is_done:
-                chunk = await transfer.request(CHUNK_BYTES, allows_folder=True)
-                await transfer.on_host(unpacker.feed, chunk)
-                _check_length(chunk, unpacker.is_done)
-    except ExecutionTimeout:
-        await _close(unpacker)
-        if not unpacker.is_done:  # Its thread may have finished just as the time ran out.
-            raise
-    finally:
-        await _close(unpacker)
+    file_name = PurePosixPath(transfer.path).name if os.fspath(to).endswith(("/", os.sep)) else ""
+    with transfer.recording("download") as details:
+        destination = await transfer.on_host(_find_destination, to)
+        unpacker = Unpacker(destination, session.limits.transfer_bytes, file_name=file_name)
+        try:
+            await transfer.receive(unpacker.reader, unpacker.feed, allows_folder=True)
+        finally:
+            closed = start_thread(unpacker.close)
+            _undoing[closed] = destination
+            closed.add_done_callback(_undoing.pop)
+            await wait_shielded(closed, _CLEANUP_GRACE)
+            with anyio.CancelScope(deadline=transfer.deadline):
+                await wait(closed)
+        details["bytes"] = unpacker.reader.size
 
 
 async def list_files(session: Session, path: SandboxPath, recursive: bool) -> list[str]:
@@ -88,12 +93,12 @@ class _Transfer:
         self.path = _check_path(path)
         self._session = session
         self._op: Op = op
-        self._deadline = anyio.current_time() + session.limits.transfer_timeout
+        self.deadline = anyio.current_time() + session.limits.transfer_timeout
         self._has_begun = False
 
-    async def request(self, max_body: int = 0, body: Buffer = b"", **options: bool) -> Buffer:
+    async def request(self, max_body: int = 0, body: Buffer = b"", **options: Any) -> Buffer:
         args = {"path": self.path, "continues": self._has_begun, **options}
-        request = Request(self._op, args, max(self._deadline - anyio.current_time(), 0), body=body)
+        request = Request(self._op, args, max(self.deadline - anyio.current_time(), 0), body=body)
         self._has_begun = True
         try:
             reply = await self._session.request(request, max_body)
@@ -107,11 +112,27 @@ class _Transfer:
             raise self._refusal(self._session.detail(reply.result))
         return reply.body
 
+    async def receive(self, reader: ArchiveReader, feed: Callable[[Buffer], None], **options: Any) -> None:
+        """Ask for an archive's chunks. `feed` passes each on to the reader, and keeps what comes of it."""
+        while not reader.is_complete:
+            chunk = await self.request(CHUNK_BYTES, **options)
+            await self.on_host(feed, chunk)
+            # A guest that sent a few bytes at a time could make a download cost any number of requests.
+            if len(chunk) < CHUNK_BYTES and not reader.is_complete:
+                raise Malformed("it is cut short")
+
     async def on_host(self, function: Callable[..., T], *args: Any) -> T:
         """Do a step that reads or writes the host's disk."""
-        with anyio.CancelScope(deadline=self._deadline):
+        with anyio.CancelScope(deadline=self.deadline):
             return await in_thread(function, *args)
         raise self._timeout("The source could not be read" if self._op == "upload" else "It could not be written")
+
+    @contextmanager
+    def recording(self, direction: str) -> Iterator[dict[str, Any]]:
+        """The details of the event that tells of this transfer."""
+        recording = self._session.recorder.recording("transfer", direction=direction, path=self.path, bytes=0)
+        with recording as details, self.explaining_errors():
+            yield details
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -129,11 +150,6 @@ class _Transfer:
         return ExecutionTimeout(f"{what} in {self._session.limits.transfer_timeout:g} s (transfer_timeout).")
 
 
-async def _close(unpacker: Unpacker) -> None:
-    with anyio.CancelScope(shield=True):
-        await in_thread(unpacker.close)
-
-
 def _check_path(path: SandboxPath) -> str:
     text = path.as_posix() if isinstance(path, PurePath) else os.fspath(path)
     if not isinstance(text, str):
@@ -144,39 +160,44 @@ def _check_path(path: SandboxPath) -> str:
     return str(parsed)
 
 
-def _check_length(chunk: Buffer, is_last: bool) -> None:
-    """A guest that sent a few bytes at a time could make a download cost any number of requests."""
-    if len(chunk) < CHUNK_BYTES and not is_last:
-        raise Malformed("it is cut short")
+def _find_destination(to: HostPath) -> Path:
+    """The place that `cp` in a shell would write to, once no earlier download can still undo what is put there."""
+    place = os.path.expanduser(to)
+    if os.path.islink(place) and not os.path.exists(place):
+        raise CannotUnpack(f"{place!r} is a symbolic link that leads nowhere. Remove it, or give another path")
+    destination = Path(os.path.realpath(place))
+    for closed, other in _undoing.copy().items():
+        if other.is_relative_to(destination) or destination.is_relative_to(other):
+            closed.exception()
+    return destination
 
 
-def _pack_source(source: Source, limit: int, needs_folder: bool) -> Iterator[Buffer]:
-    if needs_folder and not (isinstance(source, os.PathLike) and os.path.isdir(source)):
+def _pack_source(source: Source, limit: int, needs_folder: bool) -> tuple[list[Entry], Iterator[Buffer]]:
+    root = Path(os.path.expanduser(source)).resolve(strict=True) if isinstance(source, os.PathLike) else None
+    if needs_folder and not (root and root.is_dir()):
         raise CannotPack("a file needs a name of its own there, and not only that of a folder")
-    if isinstance(source, os.PathLike):
-        return _pack_path(Path(source), limit)
+    if root:
+        entries = scan(root, limit)
+        if entries[0].kind == "folder" or entries[0].size > _SMALL_BYTES:
+            return entries, pack(entries, lambda path: open(root / path, "rb"))
+        with open(root, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
+            entry, data = entries[0], _read_to_end(file, limit)
+    else:
+        entry, data = Entry("", "file"), _read_source(source, limit)
+    entries = [entry._replace(size=len(data))]
+    return entries, pack(entries, lambda _: io.BytesIO(data))
+
+
+def _read_source(source: Any, limit: int) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         check_size(memoryview(source).nbytes, limit)
-        return _pack_bytes(bytes(source))
+        return bytes(source)
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         raise TypeError(
             f"source must be bytes, a Path or a binary file, not {type(source).__name__}. "
             "Use Path(name) for a file or a folder, and text.encode() for text."
         )
-    return _pack_bytes(_read_to_end(source, limit))
-
-
-def _pack_path(source: Path, limit: int) -> Iterator[Buffer]:
-    root = source.resolve(strict=True)
-    entries = scan(root, limit)
-    if entries[0].kind != "folder" and entries[0].size <= _SMALL_BYTES:
-        with open(root, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
-            return _pack_bytes(_read_to_end(file, limit), entries[0].kind)
-    return pack(entries, lambda path: open(root / path, "rb"))
-
-
-def _pack_bytes(data: bytes, kind: str = "file") -> Iterator[Buffer]:
-    return pack([Entry("", kind, len(data))], lambda _: io.BytesIO(data))
+    return _read_to_end(source, limit)
 
 
 def _read_to_end(file: IO[bytes], limit: int) -> bytes:

@@ -20,6 +20,7 @@ from ..parsing import Buffer, Malformed, dump_json, expect, parse_json
 CHUNK_BYTES = 8 * 2**20  # An archive travels in messages of this size, and only the last is shorter.
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
+MAX_TIME = 2**63 - 1
 MAX_MANIFEST_BYTES = 16 * 2**20
 
 _LENGTH = struct.Struct(">Q")
@@ -35,6 +36,7 @@ class Entry(NamedTuple):
     kind: str  # "folder", "file", "executable" or "link"
     size: int = 0
     target: str = ""  # of a link
+    time: int | None = None  # of its last change, in nanoseconds since 1970; None for whenever it arrives
 
 
 def dump_manifest(entries: Sequence[Entry]) -> bytes:
@@ -80,6 +82,10 @@ class ArchiveReader:
     @property
     def is_complete(self) -> bool:
         return bool(self.entries) and not self._unfinished
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
 
     def feed(self, data: Buffer) -> list[tuple[Entry, memoryview]]:
         """The parts of files that the data holds, in order."""
@@ -140,10 +146,10 @@ def _parse_manifest(data: Buffer, max_bytes: int) -> list[Entry]:
 
 def _parse_entry(row: object) -> Entry:
     match row:
-        case [str(path), "file" | "executable" as kind, int(size), ""] if type(size) is int and size >= 0:
-            return Entry(path, kind, size)
-        case [str(path), "folder", 0, ""]:
-            return Entry(path, "folder")
-        case [str(path), "link", 0, str(target)]:
-            return Entry(path, "link", target=target)
+        case [str(path), str(kind), int(size), str(target), int() | None as time] if type(size) is int:
+            if abs(time or 0) > MAX_TIME:
+                raise Malformed("a time is out of range")
+            is_file = kind in ("file", "executable") and size >= 0 and not target
+            if is_file or (kind, size, target) == ("folder", 0, "") or (kind, size) == ("link", 0):
+                return Entry(path, kind, size, target, time)
     raise Malformed("an entry is not a file, a folder or a link")

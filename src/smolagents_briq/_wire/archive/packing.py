@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import IO
 
 from ..parsing import Buffer
-from .format import CHUNK_BYTES, MAX_DEPTH, MAX_ENTRIES, MAX_MANIFEST_BYTES, Entry, dump_manifest, stays_inside
+from .format import (
+    CHUNK_BYTES,
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    MAX_MANIFEST_BYTES,
+    MAX_TIME,
+    Entry,
+    dump_manifest,
+    stays_inside,
+)
 
 _READ_BYTES = 2**20
 
@@ -56,12 +65,13 @@ def pack(entries: list[Entry], open_file: Callable[[str], IO[bytes]]) -> Iterato
 def _walk(root: Path, path: str, left_out: Collection[str] = ()) -> Iterator[Entry]:
     place = os.path.join(root, path) if path else root
     status = os.lstat(place)
+    time = max(-MAX_TIME, min(status.st_mtime_ns, MAX_TIME))
     if stat.S_ISREG(status.st_mode):
-        yield Entry(path, "executable" if status.st_mode & stat.S_IXUSR else "file", status.st_size)
+        yield Entry(path, "executable" if status.st_mode & stat.S_IXUSR else "file", status.st_size, time=time)
     elif stat.S_ISLNK(status.st_mode) and path:
         yield Entry(path, "link", target=_link_target(root, root / path))
     elif stat.S_ISDIR(status.st_mode):
-        yield Entry(path, "folder")
+        yield Entry(path, "folder", time=time)
         for name in sorted(set(os.listdir(place)).difference(left_out)):
             if path.count("/") + 1 >= MAX_DEPTH:
                 raise CannotPack(f"its folders are nested more than {MAX_DEPTH} deep. Flatten them")
