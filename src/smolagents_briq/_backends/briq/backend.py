@@ -1,21 +1,16 @@
-"""`BriqBackend`, and the sandboxes that it describes."""
+"""`BriqBackend`, and the checks of its arguments."""
 
 from __future__ import annotations
 
 import inspect
 import re
-import threading
 from collections.abc import Mapping
-from typing import Any
 
-from ..._concurrency.timer import Timer
 from ..._limits import Limits
 from ..protocol import check_variables
-from ..remote import RemoteSandbox
-from .markers import OWNER_VARIABLE, check_owner, new_name
-from .provisioner import BriqProvisioner
+from .markers import OWNER_VARIABLE, check_owner
+from .sandbox import BriqSandbox
 from .sdk import Client
-from .transport import BriqTransport
 
 
 class _Default(str):
@@ -86,36 +81,3 @@ def _is_sleep_time(sleep: object) -> bool:
     if match is None:
         return sleep == "never"
     return 5 <= int(match[1]) * _MINUTES[match[2]] <= 7 * _MINUTES["d"]
-
-
-class BriqSandbox(RemoteSandbox):
-    """One briq sandbox as the core sees it: a provisioner that creates and destroys it, and a transport to it."""
-
-    poll_interval = 1.0
-    install_hint = ""
-
-    def __init__(self, client: Client | None, options: Mapping[str, Any], limits: Limits) -> None:
-        name = new_name()
-        self._provisioner = BriqProvisioner(client, name, options)
-        self._transport = BriqTransport(name, limits.transfer_timeout)
-
-    @property
-    def handle(self) -> Any:
-        return self._provisioner.handle
-
-    @property
-    def may_exist(self) -> bool:
-        return self._provisioner.may_exist
-
-    @property
-    def label(self) -> str:
-        return self._provisioner.label
-
-    def create(self, timeout: float, abandoned: threading.Event) -> None:
-        self._provisioner.create(timeout, abandoned)
-
-    def destroy(self, timeout: float) -> None:
-        self._provisioner.destroy(timeout)
-
-    async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
-        return await self._transport.exchange(self.handle, message, timer, max_bytes, boot)

@@ -1,4 +1,4 @@
-"""Creating and destroying one briq sandbox without losing track of it.
+"""One briq sandbox: creating and destroying it without losing track of it.
 
 A create whose answer is lost, or is a 5xx, is in doubt: there may be a sandbox whose id we do not know. Two things
 settle that. One is briq's replay of the idempotency key. The other is the team's listing, which we can read only
@@ -16,11 +16,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..._concurrency.timer import Timer
 from ..._errors import ExecutorError, SetupError, TransportError
+from ..._limits import Limits
 from ..._telemetry import logger
 from ..backoff import Backoff
+from ..remote import RemoteSandbox
 from .busy_client import destroy_without_queueing
 from .listing import Account
+from .markers import new_name
 from .sdk import (
     Client,
     SdkSandbox,
@@ -32,25 +36,30 @@ from .sdk import (
     status_of,
     was_lost,
 )
+from .transport import BriqTransport
 
 _MOST_REPLAYS = 4  # a gateway may fail a few creates in a row by chance
 _KEY_SECONDS = 23 * 3600  # briq forgets a key after a day
 
 
-class BriqProvisioner:
-    """Creates one sandbox and destroys it. Both block, and repeat their requests until their deadline.
+class BriqSandbox(RemoteSandbox):
+    """A sandbox whose create and destroy repeat their requests until their deadline.
 
     `may_exist` is false only when briq has shown that there is no sandbox. Without a `client`, it makes one from
     the environment and closes it after the destroy.
     """
 
-    def __init__(self, client: Client | None, name: str, options: Mapping[str, Any]) -> None:
+    poll_interval = 1.0
+    install_hint = ""
+
+    def __init__(self, client: Client | None, options: Mapping[str, Any], limits: Limits) -> None:
         self.handle: SdkSandbox | None = None
         self.may_exist = False
         self._client = client
         self._owns_client = client is None
         self._account: Account | None = None
-        self._name = name
+        self._name = new_name()
+        self._transport = BriqTransport(self._name, limits.transfer_timeout)
         self._options = options
         self._id: str | None = None
         self._key = str(uuid.uuid4())
@@ -101,6 +110,10 @@ class BriqProvisioner:
         if self._owns_client and self._client is not None:
             client, self._client = self._client, None
             client.close()
+
+    async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
+        assert self.handle is not None
+        return await self._transport.exchange(self.handle, message, timer, max_bytes, boot)
 
     def _may_pass(self, error: Exception) -> bool:
         """Whether the same request may fare better later."""
