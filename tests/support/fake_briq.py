@@ -123,6 +123,10 @@ def poll_failed(call, apply):
     raise BriqError("unavailable", "HTTP 503", status=503)
 
 
+def bad_checksum(call, apply):
+    raise BriqError("provider", "the stored file differs")
+
+
 def garbled(call, apply):
     return dataclasses.replace(apply(), stdout="\x00 not a reply", exit_code=0)
 
@@ -149,6 +153,7 @@ class Cloud:
         self.make_machine = machine or ProcessMachine
         self.latency = latency
         self.max_file_bytes = max_file_bytes
+        self.registry = ""  # what its replies put before an image's name
         self.calls = []
         self.machines = {}  # the live ones
         self.rows = {}  # what the listing says of each
@@ -231,7 +236,8 @@ class Cloud:
         self.machines[id] = self.make_machine(env | secret_env)
         self.most_alive = max(self.most_alive, len(self.machines))
         self.rows[id] = {
-            **{key: arguments[key] for key in ("name", "image", "size")},
+            **{key: arguments[key] for key in ("name", "size")},
+            "image": self.registry + (arguments["image"] or "briq-cloud/sandbox"),
             "id": id,
             "createdAt": timestamp(),
             "lastUsedAt": None,
@@ -277,6 +283,9 @@ class Briq:
         key = idempotency_key or str(uuid.uuid4())
         arguments = {**given, "idempotency_key": idempotency_key}
         id = self._request("create_sandbox", arguments, lambda: self._cloud.create(key, given))
+        if image is not None and self._cloud.rows[id]["image"] != image:
+            text = "briq answered with a sandbox that is not the one asked for"
+            raise BriqError("outcome_unknown", text, idempotency_key=key)
         return Sandbox(self, SandboxInfo(id, name, "running"))
 
     def sandbox(self, id):
@@ -334,6 +343,15 @@ class Sandbox:
 
     def refresh(self):
         return self._client._request("refresh", {}, lambda: self._cloud.info(self._id))
+
+    def stop(self, *, cold=False):
+        machine = self._client._request("stop", {}, lambda: self._cloud.find(self._id))
+        machine.state = "stopped"
+        if cold:
+            machine.wake_cold()
+
+    def start(self):
+        self._client._request("start", {}, lambda: self._cloud.find(self._id)).state = "running"
 
     def destroy(self):
         self._client._request("destroy", {}, lambda: self._cloud.destroy(self._id))
@@ -393,7 +411,7 @@ class ProcessMachine:
             return [argv[0], "-c", MEASURED_RELAY, *argv[-4:]] if is_new else argv, stdin
         script = self.root / "guest/_backends/briq/boot.py"
         self.write_file(script, stdin.encode())
-        return [argv[0], str(script)], None
+        return [argv[0], "-I", str(script)], None
 
     def write_file(self, path, data):
         target = Path(path)

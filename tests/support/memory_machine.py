@@ -28,10 +28,11 @@ class MemoryMachine:
         self.has_kernel = False
         self.stall = None  # if set, where a snapshot or a restore waits to be stopped
         self._supervisor = None
+        self._spool = []
         self._lock = threading.Lock()
 
     def exec(self, argv, stdin, timeout):
-        is_boot = argv == ["python3", "-"]
+        is_boot = argv[-1] == "-"
         with self._lock:
             if is_boot and self._supervisor is None and self.state == "running":
                 self._supervisor = Supervisor(self._perform)
@@ -40,7 +41,9 @@ class MemoryMachine:
         if supervisor is None:
             return ExecResult("", "", NOT_LISTENING)
         message = ast.literal_eval(stdin.rstrip()[:-1].rpartition(", ")[2]) if is_boot else stdin
-        reply = pack(supervisor.handle(unpack_command(base64.b64decode(message))))
+        parts = 0 if is_boot else int(argv[-1])
+        data = b"".join(self._spool[-parts:]) if parts else base64.b64decode(message)
+        reply = pack(supervisor.handle(unpack_command(data)))
         if supervisor is not self._supervisor:
             return ExecResult("", "", HUNG_UP)
         return ExecResult('["/home", "python3"]\n' * is_boot + as_output(reply), "", 0)
@@ -53,6 +56,9 @@ class MemoryMachine:
             supervisor, self._supervisor, self.has_kernel = self._supervisor, None, False
         if supervisor:
             supervisor.close()
+
+    def write_file(self, path, data):
+        self._spool.append(data)
 
     def destroy(self):
         self.state = "destroyed"

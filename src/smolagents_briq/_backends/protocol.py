@@ -37,6 +37,14 @@ class TurnedAway(Exception):
     """The message was refused on its way, so it did not arrive. The text says why, and what to do."""
 
 
+class NoRoom(TurnedAway):
+    """The message is too large for the sandbox, or for what is left of its disk."""
+
+
+class SandboxStopped(TurnedAway):
+    """The sandbox takes no message until its owner starts it again, and its kernel may be gone by then."""
+
+
 class PackagesUnavailable(Exception):
     """The backend's own installer has failed. The text says why."""
 

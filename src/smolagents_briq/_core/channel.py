@@ -9,7 +9,15 @@ from typing import Protocol
 import anyio
 
 from .._backends import backoff
-from .._backends.protocol import PackagesUnavailable, ReplyLost, Sandbox, SupervisorGone, TurnedAway
+from .._backends.protocol import (
+    NoRoom,
+    PackagesUnavailable,
+    ReplyLost,
+    Sandbox,
+    SandboxStopped,
+    SupervisorGone,
+    TurnedAway,
+)
 from .._concurrency.threads import in_thread_if_large
 from .._concurrency.timer import Timer
 from .._errors import ProtocolError, TransportError
@@ -147,9 +155,12 @@ class Channel:
             except SupervisorGone:
                 return _died(has_run=retries is not None or not is_opening)
             except TurnedAway as refusal:
-                if is_opening and retries is None:
+                leaves_job_running = retries is not None or not is_opening
+                if leaves_job_running and not isinstance(refusal, SandboxStopped):
+                    raise TransportError(str(refusal)) from refusal.__cause__
+                if isinstance(refusal, NoRoom):
                     raise ValueError(str(refusal)) from refusal.__cause__
-                raise TransportError(str(refusal)) from refusal.__cause__  # its job is left running
+                raise
             except ReplyLost as lost:
                 error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")
                 if is_opening and not is_start(command):

@@ -38,6 +38,7 @@ class Event(enum.Enum):
     TIMED_OUT = enum.auto()
     INTERRUPTED = enum.auto()
     KERNEL_DIED = enum.auto()
+    STOPPED = enum.auto()
     RESTART_FAILED = enum.auto()
     REPLY_LOST = enum.auto()
     UNREACHABLE = enum.auto()
@@ -59,6 +60,7 @@ TRANSITIONS: dict[tuple[Lifecycle, Event], tuple[Lifecycle, Lifecycle]] = {
     (READY, Event.TIMED_OUT): (POISONED, READY),
     (READY, Event.INTERRUPTED): (POISONED, READY),
     (READY, Event.KERNEL_DIED): (POISONED, READY),
+    (READY, Event.STOPPED): (POISONED, READY),
     (READY, Event.REPLY_LOST): (POISONED, READY),
     (READY, Event.RESTART_FAILED): (POISONED, POISONED),
     (READY, Event.UNREACHABLE): (POISONED, POISONED),

@@ -15,7 +15,7 @@ import anyio
 from .._backends.protocol import Sandbox
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
-from .._errors import ExecutorUnusable, ProtocolError, SetupError, TransportError, raise_with_cleanup
+from .._errors import ExecutorUnusable, ProtocolError, SetupError, raise_with_cleanup
 from .._limits import Limits
 from .._telemetry import logger
 from .lifecycle import Event, Lifecycle, StateMachine
@@ -198,9 +198,6 @@ class SandboxOwner:
             try:
                 with self.recorder.span(name, **attributes):
                     return await function(*args)
-            except TransportError as error:
-                self.machine.report(Event.UNREACHABLE, error)
-                raise
             except ProtocolError as error:
                 self.machine.report(Event.MALFORMED_REPLY, error)
                 raise

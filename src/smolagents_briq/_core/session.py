@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import anyio
 
-from .._backends.protocol import Needs, Sandbox
+from .._backends.protocol import Needs, Sandbox, SandboxStopped, TurnedAway
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
-from .._errors import ExecutionInterrupted, ExecutionTimeout, ExecutorError, KernelDied, ProtocolError, SetupError
+from .._errors import (
+    ExecutionInterrupted,
+    ExecutionTimeout,
+    ExecutorError,
+    KernelDied,
+    ProtocolError,
+    SetupError,
+    TransportError,
+)
 from .._limits import Limits
 from .._telemetry import logger
 from .._wire.messages import TRANSFERS, Reply, Request
@@ -92,7 +100,9 @@ class Session:
         with self.recorder.span("setup"), self._recording_install(needs):
             try:
                 reply = await self._channel.run(Request("start", args, timeout), 0)
-            except (ExecutorError, ValueError) as error:
+            except (ExecutorError, ValueError, TurnedAway) as error:
+                if isinstance(error, TurnedAway) and self._machine.state is Lifecycle.READY:
+                    raise self._refusal(error) from error.__cause__  # The next call tries again.
                 text = str(error) if isinstance(error, SetupError) else f"Set-up failed. {error}"
                 raise SetupError(self.redact(text)) from error.__cause__
             if reply.failure == "install":
@@ -156,7 +166,8 @@ class Session:
         """Whether the kernel is there. A sandbox that answered a moment ago cannot have slept, and is not asked."""
         if self._has_kernel and self._channel.has_just_heard:
             return True
-        return (await self._channel.run(Request("ping"), 0)).status == "ok"
+        with self._reporting_transport_errors():
+            return (await self._channel.run(Request("ping"), 0)).status == "ok"
 
     def fail(self, event: Event, error: ExecutorError) -> NoReturn:
         """Report what has gone wrong, and raise it."""
@@ -192,7 +203,8 @@ class Session:
 
     async def _run(self, request: Request, max_body: int, follower: Follower | None = None) -> Reply:
         try:
-            return self._note(request, await self._channel.run(request, max_body, follower))
+            with self._reporting_transport_errors():
+                return self._note(request, await self._channel.run(request, max_body, follower))
         except (ExecutorError, ValueError):  # With a ValueError, the request did not arrive.
             raise
         except BaseException:
@@ -204,11 +216,10 @@ class Session:
 
     async def _stop(self, request: Request) -> Reply:
         try:
-            reply = self._note(request, await self._channel.stop())
+            with self._reporting_transport_errors():
+                reply = self._note(request, await self._channel.stop())
         except ProtocolError as error:
             self.fail(Event.MALFORMED_REPLY, error)
-        except ExecutorError as error:
-            self.fail(Event.UNREACHABLE, error)
         if reply.kernel_lost:
             self.must_report_restart = True
         return reply
@@ -223,6 +234,24 @@ class Session:
             self.variables.clear()  # The snapshot has them now, as the code has left them.
             self.resets.clear()
         return reply
+
+    @contextmanager
+    def _reporting_transport_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TransportError as error:
+            self._machine.report(Event.UNREACHABLE, error)
+            raise
+        except TurnedAway as refusal:
+            raise self._refusal(refusal) from refusal.__cause__
+
+    def _refusal(self, refusal: TurnedAway) -> TransportError:
+        """The error for a request that did not arrive. Nothing has run, so only a lost kernel can poison."""
+        error = TransportError(str(refusal))
+        if isinstance(refusal, SandboxStopped):
+            self._has_kernel, self.must_report_restart = False, True
+            self._machine.report(Event.STOPPED, error)
+        return error
 
     @asynccontextmanager
     async def _stopping_if_cancelled(self) -> AsyncIterator[None]:

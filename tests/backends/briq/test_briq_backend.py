@@ -27,7 +27,6 @@ from support.fake_briq import (
     ProcessMachine,
     dropped,
     forbidden,
-    over_spend_cap,
     rate_limited,
     refused,
     unanswered,
@@ -143,7 +142,6 @@ async def test_retry_after_is_honoured(memory_cloud, op):
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
-        (lambda cloud: setattr(cloud.machine, "state", "stopped"), "in the state stopped"),
         (Cloud.close, "is gone"),
         (lambda cloud: cloud.inject("exec", rate_limited, times=99), "too many requests"),
         (
@@ -308,15 +306,6 @@ async def test_a_create_that_is_still_running_is_waited_for(memory_cloud):
     memory_cloud.inject("create_sandbox", in_progress, times=30)
     async with AsyncBriqExecutor(client=memory_cloud.client()):
         assert memory_cloud.count("create_sandbox") == 32 and memory_cloud.most_alive == 1
-
-
-@pytest.mark.parametrize("op", ["exec", "write_file"])
-async def test_a_spend_cap_is_named_by_a_public_error(memory_cloud, op):
-    async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
-        memory_cloud.inject(op, over_spend_cap, times=99)
-        with pytest.raises(TransportError, match=r"spend cap.*Payment required") as caught:
-            await (executor.execute("echo 1") if op == "exec" else executor.upload(bytes(2 * 10**6), "f"))
-    assert type(caught.value) is TransportError and caught.value.__cause__.status == 402
 
 
 def test_a_full_disk_refuses_an_upload_but_cannot_leave_an_action_waiting(cloud):

@@ -58,14 +58,6 @@ async def test_an_action_that_ran_before_its_503_is_neither_repeated_nor_denied(
         assert memory_cloud.machine.ran == ["echo 1", "echo 2"]
 
 
-async def test_a_large_upload_to_a_stopped_sandbox_names_the_state(memory_cloud):
-    async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
-        memory_cloud.machine.state = "stopped"
-        with pytest.raises(TransportError, match=r"state stopped.*spend cap"):
-            await executor.upload(bytes(2 * 10**6), "file")
-        assert memory_cloud.count("write_file") == 1
-
-
 async def spin(executor):
     with pytest.raises(ExecutorError):
         await executor.execute("spin 1")

@@ -157,3 +157,12 @@ async def test_a_wrong_address_takes_one_attempt(memory_cloud, status):
     with pytest.raises(BriqError, match=str(status)):
         await executor.start()
     assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count() == 1
+
+
+@pytest.mark.parametrize("first", [None, unanswered, dropped, poll_failed])
+async def test_a_reply_that_spells_the_image_in_full_gives_one_sandbox_of_that_image(memory_cloud, first):
+    memory_cloud.registry = "docker.io/library/"
+    memory_cloud.inject("create_sandbox", first)
+    async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
+        assert memory_cloud.rows[executor.sandbox.id]["image"] == "docker.io/library/python:3.12-slim"
+    assert memory_cloud.most_alive == 1 and not memory_cloud.machines and len(keys_sent(memory_cloud)) <= 4

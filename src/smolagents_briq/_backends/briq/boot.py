@@ -1,6 +1,6 @@
 """Unpack the guest in a briq sandbox, start the supervisor unless one runs, and relay a first message.
 
-The host pipes this file to `python3 -`, followed by a call of `main`. Repeating it is harmless.
+The host pipes this file to `python3 -I -`, followed by a call of `main`. Repeating it is harmless.
 """
 
 import base64

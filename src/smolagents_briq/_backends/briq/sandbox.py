@@ -32,6 +32,7 @@ from .sdk import (
     destroy_sandbox,
     is_temporary,
     make_client,
+    remedy_for,
     retry_after,
     status_of,
     was_lost,
@@ -65,6 +66,7 @@ class BriqSandbox(RemoteSandbox):
         self._key = str(uuid.uuid4())
         self._key_expiry = math.inf
         self._is_repeat = False  # whether the key has been sent before
+        self._knows_receipt = False  # whether briq has answered the key with a sandbox that the SDK rejected
         self._replays = 0  # the 5xx answers to the key that no outage explains
 
     @property
@@ -88,6 +90,8 @@ class BriqSandbox(RemoteSandbox):
             except Exception as error:
                 can_repeat = self._id is None and (self._key != key or self._may_pass(error))
                 if not (can_repeat and backoff.wait(retry_after(error), abandoned)):
+                    if remedy := remedy_for(error):
+                        error.add_note(remedy)
                     raise
 
     def destroy(self, timeout: float) -> None:
@@ -131,11 +135,17 @@ class BriqSandbox(RemoteSandbox):
                 "briq has forgotten the idempotency key, so repeating the create would only make another sandbox. "
                 + self._advice
             )
+        options = dict(self._options)
+        if self._knows_receipt:  # briq replays the same sandbox, and the SDK checks only what it was given.
+            del options["image"]
         try:
             handle = client.create_sandbox(
-                name=self._name, idempotency_key=self._key, wait_timeout=timeout, **self._options
+                name=self._name, idempotency_key=self._key, wait_timeout=timeout, **options
             )
         except Exception as error:
+            if _rejects_receipt(error) and not self._knows_receipt:
+                self._knows_receipt = self.may_exist = True
+                return self._create_once(client, timeout)
             if sandbox_id := getattr(error, "sandbox_id", None):  # the SDK made it, and could not destroy it
                 self._id, self.may_exist = sandbox_id, True
             elif is_repeat and _is_gone(error):
@@ -191,7 +201,15 @@ class BriqSandbox(RemoteSandbox):
 
     def _renew_key(self) -> None:
         """briq replays a key's first answer for a day, so a key that has no sandbox will never get one."""
-        self._key, self._is_repeat = str(uuid.uuid4()), False
+        self._key, self._is_repeat, self._knows_receipt = str(uuid.uuid4()), False, False
+
+
+def _rejects_receipt(error: Exception) -> bool:
+    """Whether briq made the sandbox, and the SDK kept its id back because the reply differs from the request.
+
+    It does if briq spells the image in full. That has the code of a lost answer, so only the text tells them apart.
+    """
+    return code_of(error) == "outcome_unknown" and "not the one asked for" in str(error)
 
 
 def _start_failed(error: Exception) -> bool:

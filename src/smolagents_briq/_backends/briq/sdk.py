@@ -89,6 +89,23 @@ def is_temporary(error: Exception) -> bool:
     return was_refused(error) or was_lost(error)
 
 
+def remedy_for(error: Exception) -> str:
+    """What the user can do about a refusal, if briq's own words do not say."""
+    if code_of(error) == "auth":
+        return (
+            "The key is wrong, revoked, or not allowed to do this. Check BRIQ_API_KEY, or the key of your client=, "
+            "in briq's dashboard."
+        )
+    if code_of(error) != "quota":
+        return ""
+    if status_of(error) == 429:
+        return "The key is over its plan's rate limit. Run fewer sandboxes at a time, or move to a larger plan."
+    return (
+        "The key's spend cap, the credit or a limit of the plan is used up. Raise it in briq's dashboard, choose "
+        "a smaller size=, or destroy the leftover sandboxes that `smolagents-briq sweep` lists."
+    )
+
+
 def destroy_sandbox(client: Client, sandbox_id: str, handle: SdkSandbox | None = None) -> None:
     """Make one attempt. A sandbox that is already gone counts as destroyed."""
     try:

@@ -18,11 +18,11 @@ from ..._errors import ProtocolError, SetupError, TransportError
 from ..._wire.parsing import expect, parse_json
 from ..._wire.text import DETAIL_CHARS, clip, printable
 from ..backoff import Backoff
-from ..protocol import ReplyLost, SupervisorGone, TurnedAway
+from ..protocol import NoRoom, ReplyLost, SandboxStopped, SupervisorGone, TurnedAway
 from ..remote import guest_files
 from .busy_client import hold_connection
 from .relay import NOT_LISTENING, SLICE_BYTES
-from .sdk import ExecResult, SdkSandbox, code_of, is_temporary, retry_after, status_of, was_lost
+from .sdk import ExecResult, SdkSandbox, code_of, is_temporary, remedy_for, retry_after, status_of, was_lost
 
 T = TypeVar("T")
 
@@ -72,7 +72,8 @@ class BriqTransport:
     async def _boot(self, remote: SdkSandbox, message: bytes, timer: Timer) -> str:
         script, files = await in_thread(_guest_sources)
         call = f"main({self._name!a}, {files}, {base64.b64encode(message).decode()!a})"
-        result = await self._exec(remote, ["python3", "-"], f"{script}\n{call}\n", timer)
+        # Without -I, Python would import from the current folder, which is the code's working folder.
+        result = await self._exec(remote, ["python3", "-I", "-"], f"{script}\n{call}\n", timer)
         if result.exit_code is None:
             raise ReplyLost("the boot timed out")
         if result.exit_code != 0:
@@ -103,19 +104,19 @@ class BriqTransport:
     async def _spool(self, remote: SdkSandbox, message: bytes) -> int:
         """Write the message as files, and return how many."""
         parts = offset = 0
+        backoff = Backoff(self._retry_seconds)
         while offset < len(message):
             part = message[offset : offset + self._part_bytes]
             write = functools.partial(remote.write_file, f"{self._home}/spool/{self._number}.{parts}", part)
             try:
                 await self._request(remote, write, Timer(self._retry_seconds))
-            except TransportError as error:
-                if not _is_lack_of_room(error.__cause__):
-                    raise
+            except NoRoom:
                 if len(part) <= _SMALL_PART:
-                    raise TurnedAway(
-                        f"{error}. Send less, or free some of the sandbox's disk."
-                    ) from error.__cause__
+                    raise
                 self._part_bytes = _SMALL_PART
+            except ReplyLost as lost:  # Nothing reads a part until all are written, so it can be written again.
+                if not await backoff.sleep():
+                    raise TurnedAway(f"briq did not store the data: {lost}. Try again.") from lost.__cause__
             else:
                 parts, offset = parts + 1, offset + len(part)
         return parts
@@ -146,42 +147,42 @@ class BriqTransport:
                     if status_of(error) != 503:
                         raise ReplyLost(str(error)) from error
                     self._may_have_arrived = True
-                if status_of(error) == 409:
+                if status_of(error) in (402, 409):
                     await _check_not_stopped(remote, error)
                 if not (is_temporary(error) and await backoff.sleep(retry_after(error))):
-                    doubt = " The call may or may not have run." if self._may_have_arrived else ""
-                    raise TransportError(_describe_refusal(error) + doubt) from error
+                    raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> TransportError | TurnedAway:
+        """What follows from the last failure of a request."""
+        code, status = code_of(error), status_of(error)
+        if code == "not_found":
+            text = f"The sandbox is gone: {error}."
+        elif code in ("quota", "auth"):
+            text = f"briq refused the request. {remedy_for(error)} briq said: {error}."
+        else:
+            text = f"The sandbox is unreachable: {error}."
+        if self._may_have_arrived:
+            return TransportError(f"{text} The call may or may not have run.")
+        if status in (413, 507) and code == "quota":
+            return NoRoom(f"briq has no room for the data: {error}. Send less, or free some of the sandbox's disk.")
+        if code in ("quota", "auth") and status not in (None, 429):
+            return TurnedAway(text)
+        return TransportError(text)
 
 
 async def _check_not_stopped(remote: SdkSandbox, refusal: Exception) -> None:
-    """A stopped sandbox refuses requests in the same way as one that is moving, but for ever."""
+    """A stopped sandbox refuses requests in the same way as one that is moving, but until it is started."""
     state = None
     with suppress(Exception), anyio.move_on_after(_STATE_SECONDS):
         state = (await in_thread(remote.refresh)).state
     if state == "stopped":
-        raise TransportError(
-            f"The sandbox is in the state stopped, by hand or by a spend cap or empty credit: {refusal}"
+        raise SandboxStopped(
+            f"The sandbox is in the state stopped, by hand or by a spend cap or empty credit: {refusal}. Its "
+            "kernel is lost, with any action that was running. With recover=True, executor.sandbox.start() lets "
+            "the executor go on with a new one."
         ) from refusal
     if state in ("destroying", "destroyed", "error"):
         raise TransportError(f"The sandbox is gone, in the state {state}: {refusal}") from refusal
-
-
-def _describe_refusal(error: Exception) -> str:
-    if status_of(error) == 402:
-        return (
-            "briq refused the request because the key's spend cap, the credit or the plan's limit is used up. "
-            f"Raise it in briq's dashboard. briq said: {error}"
-        )
-    if code_of(error) == "not_found":
-        return f"The sandbox is gone: {error}"
-    if code_of(error) in ("quota", "auth"):
-        return f"briq refused the request: {error}"
-    return f"The sandbox is unreachable: {error}"
-
-
-def _is_lack_of_room(error: BaseException | None) -> bool:
-    """Whether a file is too large for this deployment, or the disk is full."""
-    return code_of(error) == "quota" and status_of(error) not in (402, 429)
 
 
 def _parse_slice(output: str) -> tuple[int, bytes]:
