@@ -1,7 +1,11 @@
 """What only bubblewrap gives: namespaces, read-only mounts, and folders with a size."""
 
+import errno
 import os
+import platform
 import site
+import struct
+import subprocess
 import sys
 
 import psutil
@@ -31,6 +35,53 @@ def test_it_has_its_own_namespaces(jail):
 )
 def test_the_systems_folders_are_mounted_read_only(jail, folder):
     assert jail(f"bool(os.statvfs({folder!r}).f_flag & os.ST_RDONLY)").output == "True"
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root owns the devices")
+@pytest.mark.parametrize("name", ["null", "zero", "full", "random", "urandom", "tty"])
+def test_the_files_of_the_devices_are_mounted_read_only(jail, name):
+    assert jail(f"bool(os.statvfs('/dev/{name}').f_flag & os.ST_RDONLY)").output == "True"
+    assert jail("os.write(os.open('/dev/null', os.O_WRONLY | os.O_TRUNC), b'gone')").output == "4"
+
+
+def test_debuggers_inotify_and_system_v_ipc_work(jail):
+    code = """if True:
+        import ctypes, subprocess
+        libc = ctypes.CDLL(None)
+        with subprocess.Popen(['sleep', '300']) as child:
+            seized = libc.ptrace(0x4206, child.pid, 0, 0)
+            child.kill()
+        watch = libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100)
+        final_answer([seized, watch, libc.shmget(0, 4096, 0o600) >= 0, libc.personality(0xffffffff)])
+    """
+    assert jail(code).output == [0, 1, True, 0]
+
+
+def i386_program(number, *arguments):
+    """An executable that makes one system call, and exits with its errno."""
+    values = zip(b"\xb8\xbb\xb9\xba", [number, *arguments], strict=False)  # mov to eax, ebx, ecx and edx
+    code = b"".join(struct.pack("<Bi", *each) for each in values)
+    code += bytes.fromhex("cd80 f7d8 89c3 b801000000 cd80")  # int 0x80; neg eax; mov ebx, eax; exit
+    base, size = 0x8048000, 84 + len(code)
+    header = struct.pack("<16s2H5I6H", b"\x7fELF\1\1\1", 2, 3, 1, base + 84, 52, 0, 0, 52, 32, 1, 0, 0, 0)
+    return header + struct.pack("<8I", 1, 0, base, base, size, size, 5, 4096) + code
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the programs are for x86")
+def test_32_bit_programs_run_and_are_no_way_around_the_filter(jail, tmp_path):
+    def status(*call):
+        jail.upload(i386_program(*call), "program")
+        return int(jail("import subprocess; os.chmod('program', 0o700); subprocess.call('./program')").output)
+
+    (tmp_path / "program").write_bytes(i386_program(6, -1))
+    (tmp_path / "program").chmod(0o700)
+    if subprocess.call("./program", shell=True, cwd=tmp_path) != errno.EBADF:
+        pytest.skip("this kernel does not run 32-bit programs")
+    assert status(6, -1) == errno.EBADF  # close
+    assert status(120, 0x10000) == errno.EINVAL  # clone, with flags that Linux refuses
+    # keyctl, socket, socketcall, unshare, clone with CLONE_NEWUSER, and io_uring_setup
+    for call in ([288, -1], [359, -1], [102, -1], [310, 0x10000001], [120, 0x10000200], [425, 0]):
+        assert status(*call) == errno.ENOSYS
 
 
 @pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm"])

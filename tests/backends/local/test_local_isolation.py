@@ -6,6 +6,7 @@ Every attempt is aimed at a file, a server or a process that the test has made, 
 import contextlib
 import ctypes
 import dataclasses
+import errno
 import os
 import select
 import socket
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="both isolations
 
 WITHOUT_NAMESPACES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns"]
 PRELUDE = """
-import ctypes, fcntl, os, resource, signal, socket, struct, subprocess, sys, time
+import ctypes, fcntl, os, resource, signal, socket, struct, subprocess, sys, tempfile, termios, time
 libc = ctypes.CDLL(None, use_errno=True)
 PIDFD_SEND_SIGNAL, PIDFD_OPEN = 424, 434  # Some builds of Python have no functions for these.
 def c(result):
@@ -38,6 +39,9 @@ def succeeding(attempts):
         try: eval(attempt)
         except OSError: continue
         yield attempt
+def error_of(attempt):
+    try: eval(attempt)
+    except OSError as error: return error.errno
 """
 
 
@@ -97,6 +101,11 @@ def succeeding(executor, attempts, **variables):
     """Those lines of `attempts` that do not raise `OSError` in the sandbox."""
     executor.send_variables({**variables, "attempts": textwrap.dedent(attempts).strip().splitlines()})
     return executor("final_answer(list(succeeding(attempts)))").output
+
+
+def errors(executor, attempts):
+    """The errno of each line, or None."""
+    return executor(f"final_answer([error_of(line) for line in {attempts.splitlines()!r}])").output
 
 
 def run(executor, code):
@@ -323,6 +332,35 @@ def test_it_has_no_privileges_and_no_program_gives_it_any(jail):
     assert [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb", "NoNewPrivs")] == [0, 0, 0, 1]
 
 
+def test_what_no_namespace_holds_is_refused(jail):
+    from seccompy import syscall_nr
+
+    assert jail("libc.prctl(21)").output == "2"  # PR_GET_SECCOMP
+    # Each has arguments with which Linux itself would succeed harmlessly, or give another error.
+    calls = {
+        "keyctl": [0, -1, 1],  # The id of the calling thread's own keyring
+        **{
+            name: [0, 0, 0, 0, 0] for name in ("add_key", "request_key", "io_uring_setup", "bpf", "perf_event_open")
+        },
+        **{name: [-1, 0, 0, 0, 0] for name in ("userfaultfd", "setns", "mount", "fsopen", "clone3", "mbind")},
+        "personality": [0x40_0000],  # READ_IMPLIES_EXEC
+    }
+    code = "final_answer({name: libc.syscall(*call) == -1 and ctypes.get_errno() for name, call in calls.items()})"
+    jail.send_variables({"calls": {name: [syscall_nr(name), *arguments] for name, arguments in calls.items()}})
+    assert jail(code).output == dict.fromkeys(calls, errno.ENOSYS)
+    attempts = "socket.socket(socket.AF_VSOCK)\nsocket.socket(socket.AF_ALG, socket.SOCK_SEQPACKET)\nsocket.socket(socket.AF_PACKET, socket.SOCK_RAW)"
+    assert errors(jail, attempts) == [errno.EAFNOSUPPORT] * 3
+    assert errors(jail, "fcntl.ioctl(os.pipe()[0], termios.TIOCSTI, b'x')") == [errno.EPERM]
+
+
+def test_it_cannot_make_a_namespace(jail):
+    from seccompy import syscall_nr
+
+    # Linux itself would answer these flags with EINVAL, so the answer is the filter's, whatever bubblewrap does.
+    attempts = f"c(libc.unshare(0x10000001))\nc(libc.syscall({syscall_nr('clone')}, 0x10000200, 0, 0, 0, 0))"
+    assert errors(jail, attempts) == [errno.EPERM] * 2
+
+
 def test_its_own_files_can_be_changed(jail):
     code = """
         os.makedirs('a/b'); open('a/file', 'w').write('text'); os.rename('a/file', 'a/b/file')
@@ -337,6 +375,10 @@ def test_its_own_files_can_be_changed(jail):
         print(*succeeding(["os.chmod('', 0)", "os.utime('')", "os.chmod('missing', 0)", "os.chmod(999, 0)"]))
     """
     assert run(jail, code) == "0o100751 2 2.0 3.0\n\n"
+
+
+def test_a_temporary_file_can_be_renamed_into_the_working_folder(jail):
+    assert jail("os.replace(tempfile.mkstemp()[1], 'final'); os.path.isfile('final')").output == "True"
 
 
 def test_its_own_sockets_work(jail):

@@ -23,6 +23,7 @@ _NAMESPACES = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"),
     *("--as-pid-1", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"),
 )
+_ID_FOR_ROOT = 1000  # Programs such as tar take user 0 to have powers that the code lacks.
 
 
 class Bubblewrap:
@@ -39,15 +40,22 @@ class Bubblewrap:
                 "The local sandbox needs bubblewrap, on Linux: `apt install bubblewrap`, or your system's "
                 "equivalent."
             )
-        self._program = program
-        self._namespaces = _working_options(program)
+        self._launcher: tuple[str, ...] = (program,)
+        self._user, self._group = os.getuid(), os.getgid()
+        if self._user == 0:
+            self._launcher = (sys.executable, "-IS", str(Path(__file__).with_name("readonly_devices.py")), program)
+            self._user = self._group = _ID_FOR_ROOT
+        self._namespaces = _working_options(self._launcher)
+        self._filter = _compile_filter()
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
-        options, descriptors = list(self._namespaces), []
+        descriptors = [descriptor_with(self._filter, files)]
+        options = [*self._namespaces, "--seccomp", str(descriptors[0])]
+        options += ["--uid", str(self._user), "--gid", str(self._group)]
         if plan.network:
             options.append("--share-net")
         options += _mounts(plan)
-        for path, text in system.made_up_files(plan, _ROOT / "home", "sandbox").items():
+        for path, text in system.made_up_files(plan, _ROOT / "home", "sandbox", self._user, self._group).items():
             descriptors.append(descriptor_with(text.encode(), files))
             options += ["--ro-bind-data", str(descriptors[-1]), path]
         for path in ("/proc", "/dev", "/"):
@@ -58,7 +66,7 @@ class Bubblewrap:
             options += ["--setenv", name, value]
         descriptors.append(descriptor_with(b"".join(os.fsencode(word) + b"\0" for word in options), files))
 
-        argv, python = [self._program, "--args", str(descriptors[-1]), "--"], plan.interpreter.executable
+        argv, python = [*self._launcher, "--args", str(descriptors[-1]), "--"], plan.interpreter.executable
         if plan.proxy:
             descriptors.append(plan.proxy.fileno())
             argv += [python, "-IS", f"{_OURS}/_guest/proxy_port.py", str(plan.proxy.fileno()), str(PROXY_PORT)]
@@ -96,14 +104,26 @@ def _links(path: str) -> Iterator[tuple[str, str]]:
         path = os.path.normpath(Path(path).parent / os.readlink(path)) if os.path.islink(path) else real
 
 
+def _compile_filter() -> bytes:
+    from seccompy import UnsupportedError  # It is installed only on Linux.
+
+    from .syscalls import filter_for_namespaces
+
+    try:
+        return filter_for_namespaces()
+    except UnsupportedError as error:
+        raise SetupError(f"The sandbox's system call filter is for x86-64 and arm64 only ({error}).") from None
+
+
 @functools.cache
-def _working_options(program: str) -> tuple[str, ...]:
+def _working_options(launcher: tuple[str, ...]) -> tuple[str, ...]:
     """The options for the namespaces, once an empty sandbox has run with them."""
+    program = launcher[-1]
     options: tuple[str, ...] = _NAMESPACES
     if b"--disable-userns" in _run(program, "--help").stdout:
-        options += ("--disable-userns",)  # In one of its own, the code could mount a tmpfs of any size.
+        options += ("--disable-userns",)  # From 0.8. The system call filter refuses them too.
     sized_folder = ("--size", "4096", "--tmpfs", "/dev/shm")
-    trial = _run(program, "--ro-bind", "/", "/", *sized_folder, *options, "--", program, "--version")
+    trial = _run(*launcher, "--ro-bind", "/", "/", *sized_folder, *options, "--", program, "--version")
     if trial.returncode == 0:
         return options
     stderr = trial.stderr.decode(errors="replace").strip()

@@ -42,6 +42,7 @@ class Plan:
         variables = {
             "PATH": f"{os.path.dirname(self.interpreter.executable)}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(root / "home"),
+            "TMPDIR": str(root / "tmp"),  # Beside the working folder, so that a file can be renamed into that.
             "USER": "sandbox",
             "EMAIL": "sandbox@localhost",  # Git makes no commit without one.
             "LANG": "C.UTF-8",

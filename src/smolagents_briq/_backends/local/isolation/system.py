@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import mimetypes
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def readable_paths(plan: Plan) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def made_up_files(plan: Plan, home: Path, hostname: str) -> dict[str, str]:
+def made_up_files(plan: Plan, home: Path, hostname: str, user: int, group: int) -> dict[str, str]:
     """The text of the files that programs look up, where the host's own would tell something private."""
     hosts = ""
     if plan.network:
@@ -44,7 +43,7 @@ def made_up_files(plan: Plan, home: Path, hostname: str) -> dict[str, str]:
     return {
         "/etc/hosts": f"{hosts}127.0.0.1 localhost {hostname}\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        "/etc/passwd": f"sandbox:x:{os.getuid()}:{os.getgid()}:Sandbox:{home}:/bin/sh\n",
-        "/etc/group": f"sandbox:x:{os.getgid()}:\n",
+        "/etc/passwd": f"sandbox:x:{user}:{group}:Sandbox:{home}:/bin/sh\n",
+        "/etc/group": f"sandbox:x:{group}:\n",
         "/etc/gitconfig": "",
     }

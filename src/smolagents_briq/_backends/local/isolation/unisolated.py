@@ -22,5 +22,5 @@ class Unisolated:
         root = Path(tempfile.mkdtemp(prefix="smolagents-local-"))
         argv = [plan.interpreter.executable, str(PACKAGE / "_guest" / "__main__.py"), *plan.arguments]
         folders = {str(Path(path).parent) for path in plan.interpreter.loose_packages.values()}
-        variables = {"TMPDIR": str(root / "tmp"), **replace(plan, network=True).environment(root, folders)}
+        variables = replace(plan, network=True).environment(root, folders)
         return Command(argv, variables, folder=root)

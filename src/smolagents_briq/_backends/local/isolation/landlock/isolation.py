@@ -66,12 +66,12 @@ class Landlock:
             (ours / name).symlink_to(target)
         policy = Policy(
             argv=[plan.interpreter.executable, str(ours / "_guest" / "__main__.py"), *plan.arguments],
-            variables={"TMPDIR": str(root / "tmp"), **plan.environment(root, [str(ours / "packages")])},
+            variables=plan.environment(root, [str(ours / "packages")]),
             folder=str(folder),
             root=str(root),
             readable=[*system.readable_paths(plan), "/etc/localtime", str(ours), *links.values()],
             writable=[str(root), *map(os.path.realpath, plan.writable)],
-            made_up_files=system.made_up_files(plan, root / "home", socket.gethostname()),
+            made_up_files=system.made_up_files(plan, root / "home", socket.gethostname(), os.getuid(), os.getgid()),
             network=plan.network,
             proxy=plan.proxy.fileno() if plan.proxy else None,
             proxy_port=PROXY_PORT,
