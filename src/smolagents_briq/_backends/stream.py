@@ -57,6 +57,13 @@ class StreamTransport:
         finally:
             self._frames = iter(())
 
+    def keep_alive(self) -> None:
+        """Show the guest that we are still here, unless an exchange does. Any thread may call this."""
+        with self._lock, suppress(OSError):  # The next exchange will find that the stream is full or has ended.
+            if not self._is_in_use:
+                self._unsent = self._unsent or memoryview(framing.KEEP_ALIVE)
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+
     def close(self) -> None:
         """End the stream, from any thread."""
         with self._lock:

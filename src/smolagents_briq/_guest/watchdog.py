@@ -12,20 +12,21 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from .._wire.framing import FAREWELL
 from . import processes
 from .supervisor import server
 from .trees import remove_tree
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-_KILL_SECONDS = 3.0
+_KILL_SECONDS = 10.0
 
 
-def main() -> None:
+def main(options: str) -> None:
     root = Path.cwd()
     processes.become_supervisor()
     supervisor = os.fork()
     if not supervisor:
-        server.main("stream", "work")
+        server.main("stream", "work", options)
         return
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *details: processes.send_signal([supervisor], signal.SIGKILL))
@@ -33,7 +34,12 @@ def main() -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _end_descendants()
-    remove_tree(root)
+    try:
+        remove_tree(root)
+    except OSError as error:
+        sys.exit(f"{root} could not be removed: {error}")
+    with suppress(ConnectionError):  # The host may have gone.
+        os.write(1, FAREWELL)
     if status:
         sys.exit(f"The supervisor {processes.describe_exit(status)}.")
 

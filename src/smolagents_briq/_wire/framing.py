@@ -3,6 +3,7 @@
 The guest first writes `GREETING`. After that, each side sends frames: the number of an exchange, a length, and
 that many bytes of a message. An empty frame ends the message, and a reply has the number of its command.
 The host can give up an exchange between any two frames, by starting one with a higher number.
+Number 0 belongs to no exchange. Behind a command, it carries `KEEP_ALIVE` from the host and `FAREWELL` to it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from .parsing import Malformed
 GREETING = b"\0smolagents-briq\0"
 FRAME_BYTES = 2**20
 HEADER = struct.Struct(">QI")
+KEEP_ALIVE = HEADER.pack(0, 0)
+FAREWELL = HEADER.pack(0, len(GREETING)) + GREETING  # The guest has ended its processes and removed its folder.
 
 
 def frames(number: int, message: bytes) -> Iterator[bytes]:

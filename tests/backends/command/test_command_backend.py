@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import threading
+import time
 import venv
 
 import anyio
@@ -16,14 +17,17 @@ from smolagents_briq import (
     AsyncBriqExecutor,
     BriqExecutor,
     CommandBackend,
+    ExecutorError,
     Lifecycle,
     Limits,
     SetupError,
     TransportError,
     _cli,
 )
+from smolagents_briq._backends.command import sandbox
+from smolagents_briq._core import channel
 from support.fake_briq import COVERAGE
-from support.helpers import installer_variables, require_isolation, run_script, until, wait_until
+from support.helpers import ROOT, installer_variables, require_isolation, run_script, until, wait_until
 
 START_A_DAEMON = "import subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
 
@@ -132,12 +136,62 @@ def test_destroyed_means_that_the_command_has_exited(here, tmp_path):
         assert not thread.is_alive()
 
 
+def command_of(executor):
+    """The child of ours below which the executor's kernel runs."""
+    kernel = psutil.Process(int(executor("import os; os.getpid()").output))
+    (command,) = set(kernel.parents()) & set(psutil.Process().children())
+    return command
+
+
+def test_a_close_waits_for_a_slow_clean_up(here, monkeypatch):
+    monkeypatch.setattr(sandbox, "_EXIT_GRACE", 0.01)
+    monkeypatch.setattr("smolagents_briq._backends.command.process._TERMINATE_GRACE", 0.2)
+    with BriqExecutor(backend=here()) as executor:
+        watchdog = command_of(executor)
+        watchdog.suspend()
+        threading.Timer(1, watchdog.resume).start()
+
+
+def test_a_clean_up_that_does_not_end_is_an_error_that_names_the_folder(tmp_path):
+    backend = CommandBackend(["env"], python=sys.executable, env={"TMPDIR": str(tmp_path)})
+    executor = BriqExecutor(backend=backend, limits=Limits(cleanup_timeout=4))
+    command_of(executor).suspend()
+    with pytest.raises(ExecutorError) as caught:
+        executor.cleanup()
+    assert list(tmp_path.glob(re.search(r"Remove (smolagents-\S+),", str(caught.value))[1]))
+    executor.cleanup()
+    assert executor.lifecycle is Lifecycle.DESTROYED
+
+
+def test_both_ends_notice_a_silent_connection_and_neither_takes_idleness_for_one(
+    here, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(sandbox, "_KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "_SILENCE_SECONDS", 2)
+    monkeypatch.setattr(channel, "_LONGEST_WAIT", 0.1)
+    with BriqExecutor(backend=here(shell('cat | "$@" | cat')), recover=True) as executor:
+        time.sleep(2.5)  # The idle time is the subject.
+        for process in command_of(executor).children():
+            if process.name() == "cat":
+                process.suspend()
+        monkeypatch.setattr(channel, "_SLACK", 0.1)
+        with pytest.raises(TransportError, match="'sh' has gone silent"):
+            executor("1")
+        wait_until(lambda: not list((tmp_path / "tmp").iterdir()))
+    assert "was cut off" in caplog.text
+
+
+def test_the_documented_containers_keep_the_stream_out_of_their_logs():
+    commands = re.findall(r'\["(?:docker|podman)", "run".*?\]', (ROOT / "docs/command.md").read_text())
+    assert len(commands) == 2 and all("--log-driver=none" in command for command in commands)
+
+
 @pytest.mark.parametrize("victim", ["the supervisor", "the command"])
 def test_a_guest_that_is_killed_still_leaves_nothing(here, victim):
     with BriqExecutor(backend=here()) as executor:
         daemon = psutil.Process(int(executor(START_A_DAEMON).output))
         executor("import os; os.mkdir('locked', 0)")
-        (command,) = set(daemon.parents()) & set(psutil.Process().children())
+        command = command_of(executor)
         if victim == "the command":
             command.send_signal(signal.SIGTERM)
         else:

@@ -39,7 +39,7 @@ def _read(size: int) -> bytes:
     return data
 
 
-def _start(name: str, python: str, files: "dict[str, str]", variables: "dict[str, str]") -> None:
+def _start(name: str, python: str, files: "dict[str, str]", variables: "dict[str, str]", options: str) -> None:
     executable = shutil.which(os.path.expanduser(python or sys.executable))
     if executable is None:
         raise FileNotFoundError("there is no program " + repr(python))
@@ -51,7 +51,7 @@ def _start(name: str, python: str, files: "dict[str, str]", variables: "dict[str
             os.makedirs(os.path.dirname("guest/" + path), exist_ok=True)
             with open("guest/" + path, "w", encoding="utf-8") as file:
                 file.write(source)
-        command = [executable, root + "/guest/_guest/__main__.py", "watchdog"]
+        command = [executable, root + "/guest/_guest/__main__.py", "watchdog", options]
         os.execve(executable, command, {**_environment(root), **variables})
     finally:
         shutil.rmtree(root)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
@@ -12,10 +13,12 @@ from typing import IO
 import psutil
 
 from ..._concurrency.forks import close_in_forked_children
+from ..._wire.framing import FAREWELL
 
 _CHUNK_BYTES = 2**18
-_STDERR_BYTES = 2**16  # how much of its end is kept
+_KEPT_BYTES = 2**16  # of the end of each of its outputs
 _TERMINATE_GRACE = 2.0
+_TICK = 0.05
 _DRAIN_SECONDS = 0.2  # a process that the command leaves behind, such as ssh's master, may keep a pipe open
 
 
@@ -44,7 +47,7 @@ class CommandProcess:
             self.connection.close()
             self._inner.close()
             raise
-        self._stderr = b""
+        self._stderr = self._last_output = b""
         assert self._process.stdin is not None
         close_in_forked_children(self._process.stdin)  # A copy would keep the sandbox alive after its owner.
         self._threads = [
@@ -63,6 +66,15 @@ class CommandProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)
         return self._process.returncode
+
+    def wait_for_farewell(self, timeout: float) -> bool:
+        """Whether the guest says that it has cleaned up, in that time and before the command ends."""
+        deadline = time.monotonic() + timeout
+        while FAREWELL not in self._last_output and time.monotonic() < deadline:
+            if self.wait(_TICK) is not None:
+                self._threads[1].join(min(_TERMINATE_GRACE, timeout))  # Its last output may still be in the pipe.
+                break
+        return FAREWELL in self._last_output
 
     def read_stderr(self) -> str:
         """The end of what it has written there."""
@@ -105,6 +117,7 @@ class CommandProcess:
     def _copy_output(self, pipe: IO[bytes]) -> None:
         with pipe:
             while data := pipe.read(_CHUNK_BYTES):
+                self._last_output = (self._last_output + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
                 with suppress(OSError):  # after the host has hung up, reading on lets the command finish
                     self._inner.sendall(data)
         with suppress(OSError):
@@ -112,5 +125,5 @@ class CommandProcess:
 
     def _keep_stderr(self, pipe: IO[bytes]) -> None:
         with pipe:
-            while data := pipe.read(_STDERR_BYTES):
-                self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
+            while data := pipe.read(_KEPT_BYTES):
+                self._stderr = (self._stderr + data)[-_KEPT_BYTES:]

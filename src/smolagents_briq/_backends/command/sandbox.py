@@ -15,10 +15,12 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._concurrency.threads import in_thread
+from ..._concurrency.threads import in_thread, start_thread
 from ..._concurrency.timer import Timer
-from ..._errors import SetupError, TransportError
+from ..._errors import ExecutorError, SetupError, TransportError
+from ..._telemetry import logger
 from ..._wire.text import DETAIL_CHARS, clip, redact
+from ..protocol import ReplyLost
 from ..remote import RemoteSandbox, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
 from .boot import HAS_TERMINAL, HOST_VARIABLES, READY
@@ -29,7 +31,9 @@ _PROMPT_OPTIONS = ["-I", "-S", "-q", "-i"]
 _PROMPT = ">>> "
 _TICK = 0.05
 _REPORT_SECONDS = 1.0  # kept back from the deadline, so that the caller gets the command's own words
-_EXIT_GRACE = 10.0  # for the guest to end its processes and remove its files
+_EXIT_GRACE = 10.0  # for the command to exit after the guest has
+_KEEP_ALIVE_SECONDS = 15.0
+_SILENCE_SECONDS = 15 * 60.0  # after which the guest ends itself; long, since the host may only be suspended
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class CommandHandle:
 
 
 class CommandSandbox(RemoteSandbox):
-    """A guest that lives as long as one run of the command. It is destroyed once that has exited."""
+    """A guest that lives as long as one run of the command. It is destroyed once it has cleaned up."""
 
     poll_interval = 0.25
     install_hint = "Where the command leads, Python needs either these packages, or pip and a package index."
@@ -54,6 +58,8 @@ class CommandSandbox(RemoteSandbox):
         self._secret_env = secret_env
         self._process: CommandProcess | None = None
         self._transport: StreamTransport | None = None
+        self._is_silent = False  # whether the latest exchange got no answer
+        self._closing = threading.Event()
 
     @property
     def may_exist(self) -> bool:
@@ -69,6 +75,7 @@ class CommandSandbox(RemoteSandbox):
             "python": "" if is_plain else self._python,
             "files": guest_files(),
             "variables": self._env | self._secret_env,
+            "options": json.dumps({"silence_seconds": _SILENCE_SECONDS}),
         }
         try:
             self._process = process = CommandProcess(argv, self._command_environment())
@@ -78,30 +85,57 @@ class CommandSandbox(RemoteSandbox):
             ) from error
         self._boot(process, json.dumps(payload).encode(), deadline, abandoned)
         self._transport = StreamTransport(process.connection)
+        start_thread(self._keep_alive, self._transport)
         self.handle = CommandHandle(self.label)
 
     def destroy(self, timeout: float) -> None:
-        if self._process is None:
+        process, deadline = self._process, time.monotonic() + timeout
+        if process is None:
             return
+        self._closing.set()
+        is_clean = True
+        is_connected = process.wait(0) is None and not self._is_silent
         if self._transport:
             self._transport.close()
-            self._process.wait(min(_EXIT_GRACE, timeout / 3))
-            self._process.terminate(timeout / 2)
-        else:  # No guest is there to clean up, so the command must not exit before we have found its children.
-            self._process.terminate(timeout)
-            self._process.connection.close()
-        self._process.close()
+            is_clean = process.wait_for_farewell(timeout * 2 / 3 if is_connected else _REPORT_SECONDS)
+            process.wait(min(_EXIT_GRACE, (deadline - time.monotonic()) / 3) if is_clean else 0)
+        # With no guest there to clean up, the command must not exit before we have found its children.
+        process.terminate((deadline - time.monotonic()) * 3 / 4)
+        if not self._transport:
+            process.connection.close()
+        process.close()
         self.handle = self._process = None
+        if is_clean:
+            return
+        folder = f"smolagents-{self.label}-*, in the temporary folder where {self._command[0]!r} leads"
+        if is_connected:
+            raise ExecutorError(
+                f"The sandbox did not confirm that it had cleaned up, within cleanup_timeout. Remove {folder}."
+                f"\n{self._quote(process, b'')}".strip()
+            )
+        logger.warning("Sandbox %s was cut off. If it is still running, it will remove %s.", self.label, folder)
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None
         try:
-            return await self._transport.exchange(message, timer, max_bytes)
+            reply = await self._transport.exchange(message, timer, max_bytes)
+        except ReplyLost as lost:
+            if self._is_silent:  # A stream loses nothing, so one late answer is a busy machine, and two are not.
+                raise TransportError(f"The connection of {self._command[0]!r} has gone silent: {lost}.") from None
+            self._is_silent = True
+            raise ReplyLost(f"the connection of {self._command[0]!r} is silent, and {lost}") from None
         except OSError:
             detail = await in_thread(self._describe_end)
-        if boot:
-            raise SetupError(f"The sandbox did not start. {detail}")
-        raise TransportError(f"The sandbox is gone. {detail}")
+            if boot:
+                raise SetupError(f"The sandbox did not start. {detail}") from None
+            raise TransportError(f"The sandbox is gone. {detail}") from None
+        self._is_silent = False
+        return reply
+
+    def _keep_alive(self, transport: StreamTransport) -> None:
+        """This is a thread, and not a task, since an event loop may be paused for longer than the guest waits."""
+        while not self._closing.wait(_KEEP_ALIVE_SECONDS):
+            transport.keep_alive()
 
     def _command_environment(self) -> dict[str, str]:
         """The command needs our variables, and some commands pass them all on. This lets the boot drop them."""

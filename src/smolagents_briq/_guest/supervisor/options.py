@@ -1,4 +1,4 @@
-"""What the local backend asks of a supervisor. The other backends ask for none of it."""
+"""What a backend asks of its supervisor."""
 
 from __future__ import annotations
 
@@ -15,5 +15,6 @@ class Options:
     memory_mb: int = 0
     total_memory_mb: int = 0
     max_processes: int = 0
+    silence_seconds: float = 0  # after so long with no word from the host, the stream counts as ended
     is_workdir: bool = False
     mounts: dict[str, str] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import select
 import signal
 import socket
 import sys
@@ -49,7 +50,7 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
     if mode == "listen":
         _serve_relays(supervisor, socket.socket(fileno=0))
     try:
-        _serve_stream(supervisor)
+        _serve_stream(supervisor, options.silence_seconds or None)
     finally:
         try:
             operations.transfers.abandon()  # The working folder may outlive the sandbox.
@@ -62,17 +63,18 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
             os._exit(0)
 
 
-def _serve_stream(supervisor: Supervisor) -> None:
+def _serve_stream(supervisor: Supervisor, silence_seconds: float | None) -> None:
     """No thread is started from here on, so the host is heard even if the code has used up the process cap."""
     output = open(os.dup(1), "wb")  # noqa: SIM115 (it stays open for life)
     os.dup2(2, 1)  # a stray print must not get into the stream
     inbox: queue.SimpleQueue[tuple[int, bytearray]] = queue.SimpleQueue()
     threading.Thread(target=_answer_stream, args=(supervisor, inbox, output), daemon=True).start()
     reader = framing.FrameReader()
-    while data := os.read(0, 2**18):
-        for command in reader.feed(data):
-            inbox.put(command)
-            supervisor.wake()
+    while select.select([0], [], [], silence_seconds)[0] and (data := os.read(0, 2**18)):
+        for number, command in reader.feed(data):
+            if number:  # Otherwise it only keeps the stream alive.
+                inbox.put((number, command))
+                supervisor.wake()
 
 
 def _answer_stream(
