@@ -1,6 +1,6 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
-from ._agents import managed as _managed  # noqa: F401 (it registers agents as host tools)
+from ._agents import hosting as _hosting  # noqa: F401 (it registers the stand-ins for agents as host tools)
 from ._agents.figures import attach_figures
 from ._agents.running import run_agent, stop_when_poisoned, stream_agent
 from ._agents.sandboxing import sandboxed

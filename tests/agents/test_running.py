@@ -259,7 +259,6 @@ async def test_200_runs_at_once_take_no_thread_from_the_application(memory_cloud
     assert answers == {n: str(n) for n in range(200)} and not memory_cloud.machines
 
 
-@pytest.mark.filterwarnings("ignore:The managed agent")
 async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():
     model = StuckModel("1", "2", "3")
     helper = agent_for(None, model=model, name="helper", description=".")
@@ -270,7 +269,6 @@ async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():
     assert (manager.model.calls, model.calls) == (1, 1)
 
 
-@pytest.mark.filterwarnings("ignore:The managed agent")
 async def test_cancelling_stops_the_action_of_an_agent_that_is_called_without_a_sandbox(backend):
     printed = []
     async with AsyncBriqExecutor(backend=backend, on_output=printed.append, execution_timeout=600) as executor:

@@ -3,16 +3,15 @@
 import os
 import sqlite3
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 from smolagents import (
     ActionStep,
-    ChatMessage,
     CodeAgent,
     MCPClient,
-    Model,
     PythonInterpreterTool,
     Tool,
     ToolCallingAgent,
@@ -23,7 +22,7 @@ from smolagents_briq import ExecutorUnusable, ProtocolError, run_agent, sandboxe
 from smolagents_briq.testing import ScriptedModel
 from support.fake_briq import BriqError, forbidden, garbled
 from support.helpers import PATIENCE, ROOT, agent_for, until
-from support.models import StuckModel
+from support.models import CallsTools, StuckModel
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -38,21 +37,6 @@ class Retriever(Tool):
 
     def forward(self, query):
         return next(text for text in self.documents if query in text)
-
-
-class CallsTheInterpreter(Model):
-    """Has its tool run the code, and answers with what that gave."""
-
-    def __init__(self, code):
-        super().__init__()
-        self.code = code
-
-    def generate(self, messages, **options):
-        if messages[-1].role == "user":
-            call = {"name": "python_interpreter", "arguments": {"code": self.code}}
-        else:
-            call = {"name": "final_answer", "arguments": {"answer": messages[-1].content[0]["text"]}}
-        return ChatMessage("assistant", tool_calls=[{"id": "1", "type": "function", "function": call}])
 
 
 def snapshot_of(*agents):
@@ -91,7 +75,7 @@ def test_no_generated_code_of_a_whole_team_is_left_on_the_host(unisolated):
     coder = agent_for(None, "import os; final_answer(f'pid {os.getpid()}')", name="coder", description=".")
     searcher = ToolCallingAgent(
         [PythonInterpreterTool(authorized_imports=["os"])],
-        CallsTheInterpreter(pid),
+        CallsTools(("python_interpreter", {"code": pid})),
         name="searcher",
         description=".",
         managed_agents=[coder],
@@ -100,10 +84,37 @@ def test_no_generated_code_of_a_whole_team_is_left_on_the_host(unisolated):
     code = "import os; final_answer([f'pid {os.getpid()}', searcher('Search.')])"
     manager = agent_for(None, code, managed_agents=[searcher])
     originals = manager.python_executor, coder.python_executor, searcher.tools["python_interpreter"]
-    with sandboxed(manager, backend=unisolated()):
+    with sandboxed(manager, backend=unisolated(), host_tools=["python_interpreter"]):
         reports = [*manager.run("Delegate."), coder.run("Work.")]
     assert len({os.getpid(), *(int(report.split("pid ")[1].split()[0]) for report in reports)}) == 4
     assert (manager.python_executor, coder.python_executor, searcher.tools["python_interpreter"]) == originals
+
+
+def test_a_tool_calling_agent_can_lead_and_its_calls_of_one_agent_take_turns(memory_cloud):
+    coder = agent_for(None, "echo 1", "answer one", "echo 2", "answer two", name="coder", description=".")
+    lengths = []
+    coder.step_callbacks.register(ActionStep, lambda step: lengths.append(len(coder.memory.steps)))
+    model = CallsTools(*[("coder", {"task": "Work."})] * 2)
+    leader = ToolCallingAgent([], model, managed_agents=[coder], verbosity_level=-1)
+    with sandboxed(leader, client=memory_cloud.client()) as executor:
+        report = leader.run("Delegate.")
+        assert executor is coder.python_executor and "one" in report and "two" in report
+        leader.managed_agents["late"] = agent_for(None)
+        with pytest.raises(RuntimeError, match="added inside the `sandboxed` block"):
+            leader.run("Delegate.")
+    assert lengths == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_teams_sandboxes_start_together(memory_cloud, is_async):
+    helpers = [agent_for(None, name=name, description=".") for name in "ab"]
+    barrier = threading.Barrier(3, timeout=PATIENCE)
+    memory_cloud.inject("create_sandbox", lambda call, apply: (barrier.wait(), apply())[1], times=3)
+    block = sandboxed(agent_for(None, managed_agents=helpers), client=memory_cloud.client())
+    await block.__aenter__() if is_async else block.__enter__()
+    assert len(memory_cloud.machines) == 3 and not barrier.broken
+    await block.__aexit__(None, None, None) if is_async else block.__exit__(None, None, None)
+    assert not memory_cloud.machines
 
 
 def test_an_agent_from_a_folder_works(unisolated, tmp_path):
@@ -189,6 +200,10 @@ def test_misuse_is_explained(memory_cloud):
     agent = agent_for(None)
     with pytest.raises(TypeError, match="must be a smolagents CodeAgent"):
         sandboxed(agent.model)
+    with pytest.raises(TypeError, match="runs no code"):
+        sandboxed(ToolCallingAgent([], agent.model)).__enter__()
+    with pytest.raises(TypeError, match="limits must be a Limits"):
+        sandboxed(agent, limits={}).__enter__()
     with pytest.raises(ValueError, match="search, which no agent here has"):
         sandboxed(agent, host_tools=["search"]).__enter__()
     with sandboxed(agent, client=memory_cloud.client()), pytest.raises(RuntimeError, match="another `sandboxed`"):

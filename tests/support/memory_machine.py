@@ -12,6 +12,7 @@ from smolagents_briq._backends.briq.relay import HUNG_UP, NOT_LISTENING
 from smolagents_briq._guest.supervisor.jobs import Supervisor
 from smolagents_briq._wire.messages import Reply, ToolCall, pack, unpack_command
 from smolagents_briq._wire.parsing import dump_json
+from smolagents_briq._wire.values.decoder import Decoder
 from smolagents_briq._wire.values.encoder import Encoder
 from smolagents_briq._wire.values.format import Allowance
 from support.fake_briq import ExecResult
@@ -121,7 +122,9 @@ class MemoryMachine:
             return Reply("stopped")
         if word == "call":
             answer = job.call_host(ToolCall("note", body=encoded([[tag], {}])))
-            return Reply("ok", result=bytes(answer.body).decode()[6:-2]) if answer else Reply("stopped")
+            if answer and answer.error:
+                return Reply("error", name="Error", result=answer.error["message"])
+            return Reply("ok", result=Decoder(Allowance()).decode(answer.body)) if answer else Reply("stopped")
         if word == "spin":
             return self._spin(job)
         return Reply("ok", result=tag, logs=tag)

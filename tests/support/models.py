@@ -1,5 +1,7 @@
 import threading
 
+from smolagents import ChatMessage, Model
+
 from smolagents_briq.testing import ScriptedModel
 from support.helpers import PATIENCE
 
@@ -15,3 +17,19 @@ class StuckModel(ScriptedModel):
         self.entered.set()
         assert self.release.wait(PATIENCE)
         return super().generate(*args, **kwargs)
+
+
+class CallsTools(Model):
+    """For a ToolCallingAgent: makes the calls in one step, and answers with what they gave."""
+
+    def __init__(self, *calls):
+        super().__init__()
+        self.calls = calls
+
+    def generate(self, messages, **options):
+        answer = [("final_answer", {"answer": messages[-1].content[0]["text"]})]
+        calls = [
+            {"id": str(number), "type": "function", "function": {"name": name, "arguments": arguments}}
+            for number, (name, arguments) in enumerate(self.calls if messages[-1].role == "user" else answer)
+        ]
+        return ChatMessage("assistant", tool_calls=calls)

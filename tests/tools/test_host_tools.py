@@ -83,11 +83,6 @@ def test_a_managed_agent_runs_in_its_own_sandbox(hosting, executor):
     assert manager.run("Delegate.").endswith("42")
 
 
-def test_a_managed_agent_without_a_sandbox_is_warned_of(hosting):
-    with pytest.warns(UserWarning, match="helper runs its generated code on the host"):
-        hosting.send_tools({"helper": agent_for(None, name="helper", description="Helps.")})
-
-
 def test_a_name_that_matches_no_tool_is_warned_of(hosting):
     with pytest.warns(UserWarning, match="host_tools names .*final_answer_check"):
         hosting.send_tools({})

@@ -9,13 +9,13 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import anyio.lowlevel
-from smolagents import LocalPythonExecutor, MultiStepAgent
+from smolagents import MultiStepAgent
 from smolagents.memory import MemoryStep
 
 from .._concurrency.stopping import StoppableWork, Stopped, current_work
@@ -23,6 +23,7 @@ from .._concurrency.threads import start_thread, wait, wait_shielded
 from .._core.lifecycle import Lifecycle, find_fatal
 from .._core.owner import owner_of
 from .._executors.blocking import BlockingExecutor
+from .places import runs_on_host, team_of
 
 _claims: dict[int, Run] = {}  # by the id of the agent that its thread is using
 _claims_lock = threading.Lock()
@@ -33,28 +34,40 @@ _STOP_WAIT = 1.8
 class Run(StoppableWork):
     """One agent's run. A managed agent that it calls gets a run of its own, stopped with this one."""
 
-    def __init__(self, agent: MultiStepAgent) -> None:
+    def __init__(self, agent: MultiStepAgent, agents: list[MultiStepAgent] | None = None) -> None:
+        """`agents` are all that the run uses, other than through host tools."""
         if not isinstance(agent, MultiStepAgent):
             raise TypeError(f"agent must be a smolagents agent, such as a CodeAgent, not {type(agent).__name__}")
         super().__init__()
         self.is_in_model = False
         self.outcome: Future[Any] = Future()  # set once the agents are restored
-        self._agents = [agent]
-        for each in self._agents:
-            if _runs_on_host(each):  # It calls its managed agents itself, and not as host tools.
-                self._agents += [other for other in each.managed_agents.values() if other not in self._agents]
+        self._agents = agents or team_of(agent, leads=runs_on_host)
+        self._caller = current_run()
+        self._until_ended = ExitStack()
 
-    async def start(self, work: Callable[[], Any]) -> None:
-        """Wait for a stopped run of the same agent to end, then start `work` in a thread."""
+    async def start(
+        self,
+        work: Callable[[], Any],
+        *,
+        prepare: Callable[[ExitStack], Awaitable[None]] | None = None,
+        queues: bool = False,
+    ) -> None:
+        """Start `work` in a thread, once a stopped run of the same agent has ended or, with `queues`, any run.
+
+        `prepare` is awaited when the agents are this run's alone. Its stack is closed when they cease to be.
+        """
         await anyio.lowlevel.checkpoint_if_cancelled()
         while earlier := self._claim():
-            if not earlier.is_stopped:
+            if not (earlier.is_stopped or (queues and not self._is_called_by(earlier))):
                 raise RuntimeError("This agent is already running. Make one agent for each concurrent run.")
             await wait(earlier.outcome)
         try:
+            if prepare:
+                await prepare(self._until_ended)
             start_thread(self._main, work)
         except BaseException:
             self._release()
+            self.outcome.cancel()
             raise
 
     async def result(self) -> Any:
@@ -81,7 +94,11 @@ class Run(StoppableWork):
                 _claims.update(dict.fromkeys(keys, self))
         return earlier
 
+    def _is_called_by(self, other: Run) -> bool:
+        return self._caller is not None and (self._caller is other or self._caller._is_called_by(other))  # noqa: SLF001
+
     def _release(self) -> None:
+        self._until_ended.close()
         with _claims_lock:
             for agent in self._agents:
                 del _claims[id(agent)]
@@ -212,10 +229,6 @@ def poison_of(agent: MultiStepAgent, last_step: MemoryStep | None = None) -> Exc
     executor = ungated(getattr(agent, "python_executor", None))
     if issubclass(type(executor), BlockingExecutor):
         return owner_of(executor).machine.cause
-    if _runs_on_host(agent) or getattr(executor, "lifecycle", None) is Lifecycle.READY:
+    if runs_on_host(agent) or getattr(executor, "lifecycle", None) is Lifecycle.READY:
         return None
     return find_fatal(getattr(last_step, "error", None))  # All that a wrapper must pass on is our errors.
-
-
-def _runs_on_host(agent: MultiStepAgent) -> bool:
-    return isinstance(getattr(agent, "python_executor", None), LocalPythonExecutor | None)

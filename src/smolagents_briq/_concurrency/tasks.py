@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -68,6 +68,18 @@ class Call(Generic[T]):
         """Block until the call has ended, or until `loop` has stopped."""
         while not (self.future.done() or (loop and loop.has_stopped)):
             futures.wait([self.future], _POLL_SECONDS)
+
+
+async def run_together(functions: Sequence[Callable[[], Awaitable[object]]]) -> None:
+    """Await them all at once, each to its end. Then raise the error of the first that failed, and not a group."""
+    calls = [Call(function) for function in functions]
+    async with anyio.create_task_group() as group:
+        for call in calls[1:]:
+            group.start_soon(call.run)
+        if calls:
+            await calls[0].run()
+    for call in calls:
+        call.future.result()
 
 
 class TaskRunner:

@@ -116,6 +116,12 @@ class SandboxOwner:
         if (scope := self.session.interrupt) and self.tasks.loop:
             self.tasks.loop.call(scope.cancel)
 
+    def adopt(self, other: SandboxOwner) -> None:
+        """Have the other sandbox closed with this one, and its events passed on. It must not have started."""
+        self._provisioner.adopt(other)
+        if self.recorder.events.callbacks:
+            other.recorder.events.subscribe(self.recorder.events.put)
+
     def begin_close(self) -> futures.Future[None]:
         """Cancel every call and start the destroy, which nothing can then stop. The future gives its outcome."""
         self.machine.report(Event.CLOSED, ExecutorUnusable("It was closed."))

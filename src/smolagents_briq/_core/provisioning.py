@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -19,10 +19,18 @@ from .._concurrency.threads import call_into, start_thread, wait
 from .._errors import ExecutorError, SetupError
 from .._limits import Limits
 from .._telemetry import logger
-from .lifecycle import Event, StateMachine
+from .lifecycle import Event, Lifecycle, StateMachine
 from .recorder import Recorder
 
 _DELIVERY_SECONDS = 5.0  # how long closing waits for `on_event` to be given the last events
+
+
+class Dependent(Protocol):
+    """The owner of a sandbox that must not outlive another."""
+
+    machine: StateMachine
+
+    def begin_close(self) -> Future[None]: ...
 
 
 class Provisioner:
@@ -41,6 +49,7 @@ class Provisioner:
         self._creating: Future[None] | None = None
         self._destroying: Future[None] | None = None
         self._watching: Future[None] | None = None
+        self._dependents: list[Dependent] = []
         self._lock = threading.RLock()
 
     @property
@@ -62,6 +71,14 @@ class Provisioner:
                 "It will be destroyed if it appears."
             )
 
+    def adopt(self, dependent: Dependent) -> None:
+        """Count our sandbox as destroyed only once that one is, too."""
+        with self._lock:
+            if self._abandoned.is_set():
+                raise self._machine.unusable()
+            living = [each for each in self._dependents if each.machine.state is not Lifecycle.DESTROYED]
+            self._dependents = [*living, dependent]
+
     def begin_destroy(self) -> Future[None]:
         """Start a destroy, unless one is under way or has succeeded. Any thread may call this.
 
@@ -77,6 +94,7 @@ class Provisioner:
 
     def _destroy(self) -> None:
         with self._recorder.span("cleanup"):
+            others = [dependent.begin_close() for dependent in self._dependents]
             if self._creating is not None:
                 futures.wait([self._creating])
             try:
@@ -86,6 +104,10 @@ class Provisioner:
                 logger.error("%s The cause: %r", warning, error)
                 error.add_note(warning)
                 raise
+            finally:
+                futures.wait(others)
+            for other in others:
+                other.result()
             self._machine.report(Event.DESTROY_CONFIRMED)
 
     def _watch(self, destroying: Future[None]) -> None:

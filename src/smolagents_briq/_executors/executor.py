@@ -67,7 +67,7 @@ class Executor(Owned):
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
         self._owner.recorder.events.subscribe(check_callback(on_event))
         self._session = self._owner.session
-        self._toolbox = Toolbox(self._session, host_tools)
+        self._toolbox = Toolbox(self._owner, backend, host_tools)
         weakref.finalize(self, self._owner.on_executor_collected)
 
     @property

@@ -11,10 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from smolagents import FinalAnswerTool, MultiStepAgent, Tool
+from smolagents import FinalAnswerTool, Tool
 
 from .._wire.fingerprints import DESCRIPTION, fingerprint
-from .arguments import inputs_of
 from .source import ToolSource
 from .syntax import Locator, NotPortable
 
@@ -59,8 +58,6 @@ def pack_proxy(name: str, tool: Any) -> PackedTool:
 
 def pack_source(name: str, tool: Any, locator: Locator) -> PackedTool:
     """Pack a tool to be rebuilt in the sandbox. Raises `NotPortable`."""
-    if isinstance(tool, MultiStepAgent):
-        raise NotPortable("it is a managed agent")
     kind = type(tool)
     is_function = kind.__qualname__ == "tool.<locals>.SimpleTool"
     if not is_function and (required := _required_arguments(kind)):
@@ -93,7 +90,7 @@ def is_stock_answer(tool: object) -> bool:
 
 
 def _describe(name: str, tool: Any) -> dict[str, Any]:
-    attributes = {each: getattr(tool, each, None) for each in DESCRIPTION} | {"inputs": inputs_of(tool)}
+    attributes = {each: getattr(tool, each, None) for each in DESCRIPTION}
     return {"name": name, "attributes": json.loads(json.dumps(attributes, default=_json_default))}
 
 

@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from smolagents import CodeAgent, LocalPythonExecutor, MultiStepAgent, Tool
+from smolagents import Tool
 
+from .._backends.protocol import Backend
+from .._concurrency.tasks import run_together
 from .._concurrency.threads import in_thread
-from .._core.session import Session
+from .._core.owner import SandboxOwner
 from .._errors import ProtocolError
 from .._wire.messages import Request
 from .._wire.parsing import Malformed, expect, parse_json
@@ -18,45 +20,64 @@ from .._wire.text import printable
 from .environment import ToolEnvironment
 from .host import HostTools
 from .packing import PackedTool, is_stock_answer, pack_proxy, pack_source
+from .stand_ins import StandIn, stand_in_for
 from .syntax import Locator, NotPortable
 
 
 class Toolbox:
     """The tools of one executor. A set of them takes effect whole, or is refused and replaces none."""
 
-    def __init__(self, session: Session, host_tools: Iterable[object]) -> None:
-        self.on_host = HostTools(session)
-        self.environment = ToolEnvironment(session)
-        self._session = session
+    def __init__(self, owner: SandboxOwner, backend: Backend, host_tools: Iterable[object]) -> None:
+        self.on_host = HostTools(owner.session)
+        self.environment = ToolEnvironment(owner.session)
+        self._owner = owner
+        self._backend = backend
+        self._session = owner.session
         self._host_names = names_of(host_tools)
+        self._stand_ins: dict[int, StandIn] = {}  # by the id of the tool, which its stand-in keeps alive
         self._fingerprints: dict[str, dict[str, Any]] = {}  # of the copies built in the sandbox, by digest
 
     async def send(self, tools: Mapping[str, Any], requested_packages: list[str]) -> None:
         """Raises one `ValueError` that names every tool that cannot run in the sandbox."""
-        tools = dict(tools)
+        tools = {name: self._adapt(name, tool) for name, tool in tools.items()}
         on_host = {name: tool for name, tool in tools.items() if name in self._host_names}
         _warn_of_unknown_names(self._host_names - on_host.keys())
-        _warn_of_agents_without_a_sandbox(on_host.values())
         packed, reasons = await in_thread(self._pack, tools)
         reasons |= await self.environment.prepare(packed, requested_packages)
         reasons |= await self._build({name: tool for name, tool in packed.items() if name not in reasons})
         if reasons:
             raise _refusal({name: reasons[name] for name in tools if name in reasons})
+        await self._prepare_stand_ins(on_host.values())
         replaced = tools.keys() | self.on_host.offered.keys()
         kept = {name: digest for name, digest in self._session.tools.items() if name not in replaced}
         self._session.tools = kept | {name: tool.digest for name, tool in packed.items()}
         self.on_host.offer(on_host)
 
+    def _adapt(self, name: str, tool: Any) -> Any:
+        """The tool, or its stand-in if calling it in this process would run a model's code here."""
+        if isinstance(tool, Tool) and name not in self._host_names:
+            return tool
+        if stand_in := stand_in_for(tool, self._owner, self._backend):
+            return self._stand_ins.setdefault(id(tool), stand_in)
+        if not isinstance(tool, Tool):
+            raise ValueError(f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool.")
+        return tool
+
+    async def _prepare_stand_ins(self, offered: Iterable[object]) -> None:
+        """Start the sandboxes of those that are offered, and give up the others'."""
+        wanted = {tool for tool in offered if isinstance(tool, StandIn)}
+        await run_together([stand_in.prepare for stand_in in wanted])
+        for key in [key for key, stand_in in self._stand_ins.items() if stand_in not in wanted]:
+            self._stand_ins.pop(key).withdraw()
+
     def _pack(self, tools: Mapping[str, Any]) -> tuple[dict[str, PackedTool], dict[str, str]]:
         """The tools that can be packed, and the reason for each that cannot."""
         packed, reasons, locator = {}, {}, Locator()
         for name, tool in tools.items():
-            if not isinstance(tool, Tool | MultiStepAgent):
-                raise ValueError(
-                    f"{name} is a {type(tool).__name__}, not a smolagents Tool. Make it one with @tool."
-                )
             if name in self._host_names:
                 packed[name] = pack_proxy(name, tool)
+            elif isinstance(tool, StandIn):
+                reasons[name] = f"it is {tool.kind}"
             elif not (name == "final_answer" and is_stock_answer(tool)):  # The kernel has the stock one built in.
                 try:
                     packed[name] = pack_source(name, tool, locator)
@@ -116,18 +137,6 @@ def names_of(host_tools: Iterable[object]) -> frozenset[str]:
 def _warn_of_unknown_names(names: Iterable[str]) -> None:
     if listed := ", ".join(sorted(names)):
         warnings.warn(f"host_tools names {listed}, which the agent does not have.", stacklevel=1)
-
-
-def _warn_of_agents_without_a_sandbox(tools: Iterable[object]) -> None:
-    agents = [tool for tool in tools if isinstance(tool, MultiStepAgent)]
-    for agent in agents:
-        agents += [each for each in agent.managed_agents.values() if each not in agents]
-        if isinstance(agent, CodeAgent) and isinstance(agent.python_executor, LocalPythonExecutor):
-            warnings.warn(
-                f"The managed agent {agent.name} runs its generated code on the host, outside any sandbox. "
-                "Give it an executor of its own.",
-                stacklevel=1,
-            )
 
 
 def _refusal(reasons: dict[str, str]) -> ValueError:
