@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import threading
+import time
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any
+
+import anyio
+
+from .._concurrency.threads import in_thread
 
 _AGENT_INPUTS: dict[str, dict[str, Any]] = {
     "task": {"type": "string"},
@@ -19,8 +25,24 @@ def inputs_of(tool: Any) -> Mapping[str, Mapping[str, Any]]:
     return getattr(tool, "inputs", _AGENT_INPUTS)  # An agent has no `inputs` until a manager gives it some.
 
 
-def bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by name. Raises `TypeError` if they do not fit the tool."""
+async def bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name. Raises `TypeError` if they do not fit the tool. Cancelling ends the work too."""
+    deadline = time.monotonic() + anyio.current_effective_deadline() - anyio.current_time()
+    abandoned = threading.Event()
+    try:
+        return await in_thread(_bind, name, tool, args, kwargs, deadline, abandoned)
+    finally:
+        abandoned.set()
+
+
+def _bind(
+    name: str,
+    tool: Any,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    deadline: float,
+    abandoned: threading.Event,
+) -> dict[str, Any]:
     from .schemas import find_fault  # jsonschema is slow to import, and many programs have no host tool.
 
     inputs = inputs_of(tool)
@@ -38,7 +60,7 @@ def bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[
     for key, value in arguments.items():
         # smolagents calls any class that it does not know an "object", so only the hint can say that it is a dict.
         objects_are_dicts = not hasattr(tool, "forward") or _names_only_json(hints.get(key))
-        if fault := find_fault(key, value, inputs[key], objects_are_dicts):
+        if fault := find_fault(key, value, inputs[key], objects_are_dicts, deadline, abandoned):
             raise TypeError(f"{name}(): {fault}")
     return arguments
 

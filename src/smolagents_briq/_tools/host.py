@@ -71,10 +71,10 @@ class HostTools:
 
     async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any], details: dict[str, Any]) -> Any:
         tool, timeout = self.offered[name], self._session.limits.host_tool_timeout
-        arguments = await in_thread(bind, name, tool, args, kwargs)
-        if self._session.recorder.is_observed:
-            details["arguments"] = await in_thread(excerpt, arguments, self._session.redact)
         with anyio.move_on_after(timeout):
+            arguments = await bind(name, tool, args, kwargs)
+            if self._session.recorder.is_observed:
+                details["arguments"] = await in_thread(excerpt, arguments, self._session.redact)
             return await call_tool(tool, arguments)
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")
 

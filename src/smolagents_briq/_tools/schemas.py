@@ -7,20 +7,17 @@ an array may be a tuple, a set or a NumPy array. Every other keyword is left to 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.exceptions import best_match
-from referencing import Registry
 
 from .._wire.text import clip
 from .._wire.values.format import is_instance
+from .stoppable import STANDARD, Keyword, Schema, first_error, validator_class
 
-Schema = Mapping[str, Any]
-Keyword = Callable[[Any, Any, Any, Schema], Iterable[ValidationError]]
-
-_STANDARD: Mapping[str, Any] = Draft202012Validator.VALIDATORS
 _CLASSES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "boolean": (bool,),
@@ -35,11 +32,14 @@ _DICT_KEYWORDS = ("properties", "additionalProperties", "patternProperties", "re
 _TYPE_KEYWORDS = {"type", "nullable", "description", "title", "items"}
 
 
-def find_fault(name: str, value: object, schema: Schema, objects_are_dicts: bool) -> str | None:
-    """Say how the value of the argument `name` breaks the schema, if it does."""
-    # An empty registry keeps jsonschema from fetching a `$ref` over the network.
-    validator = _validator_class(objects_are_dicts)(schema, registry=Registry())
-    first = next(validator.iter_errors(value), None)
+def find_fault(
+    name: str, value: object, schema: Schema, objects_are_dicts: bool, deadline: float, abandoned: threading.Event
+) -> str | None:
+    """Say how the value of the argument `name` breaks the schema, if it does.
+
+    Raises `TimeoutError` when `time.monotonic` passes the deadline, or `abandoned` is set.
+    """
+    first = first_error(_validator_class(objects_are_dicts), schema, value, deadline, abandoned)
     if first is None:
         return None
     error = best_match([first], key=lambda each: -len(each.path))  # Of several options, the one that got furthest.
@@ -49,11 +49,11 @@ def find_fault(name: str, value: object, schema: Schema, objects_are_dicts: bool
 
 @functools.cache
 def _validator_class(objects_are_dicts: bool) -> Any:
-    keywords = {name: _STANDARD[name] for name in _CHOICE_KEYWORDS}
+    keywords = {name: STANDARD[name] for name in _CHOICE_KEYWORDS}
     keywords |= {"type": functools.partial(_check_type, objects_are_dicts), "items": _check_items}
     checker = Draft202012Validator.TYPE_CHECKER.redefine("array", lambda _, value: _has_type(value, "array"))
     keywords = {name: _unless_null(keyword) for name, keyword in keywords.items()}
-    return validators.extend(Draft202012Validator, keywords, type_checker=checker)
+    return validator_class(keywords, checker)
 
 
 def _unless_null(keyword: Keyword) -> Keyword:
@@ -82,7 +82,7 @@ def _check_items(validator: Any, items: Any, value: Any, schema: Schema) -> Iter
         return
     is_about_types = "prefixItems" not in schema and _is_about_types(items)
     if isinstance(items, list):  # Older drafts write a tuple in this way.
-        yield from _STANDARD["prefixItems"](validator, items, value, schema)
+        yield from STANDARD["prefixItems"](validator, items, value, schema)
     elif is_instance(value, "numpy", "ndarray"):
         if not is_about_types:
             yield ValidationError("a NumPy array cannot be checked here. Use .tolist()")
@@ -94,7 +94,7 @@ def _check_items(validator: Any, items: Any, value: Any, schema: Schema) -> Iter
         for index, item in samples.values():
             yield from validator.descend(item, items, path=index)
     else:
-        yield from _STANDARD["items"](validator, items, list(value), schema)
+        yield from STANDARD["items"](validator, items, list(value), schema)
 
 
 def _is_about_types(schema: object) -> bool:
