@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from smolagents_briq import BriqBackend, BriqExecutor, KernelDied, Lifecycle, Limits, SetupError
+from smolagents_briq._operations.packages import check_specs, needs_of
 from support.fake_briq import COVERAGE, Cloud, ProcessMachine
 from support.helpers import agent_for, installer_variables, local_backend
 from support.tools import Host, Scale
@@ -133,14 +134,21 @@ def test_the_guest_runs_on_python_3_10():
 
 
 @pytest.mark.parametrize(
-    ("spec", "distribution"),
+    ("spec", "requirement"),
     [
-        ("pdfminer.six", "pdfminer.six"),
-        ("web.py", "web.py"),
+        *((name, name) for name in ("pdfminer.six", "web.py", "absent")),
         ("oslo.config", "oslo-config"),
-        ("absent.sub", "absent"),
+        ("absent.*", "absent"),
+        ("scipy.stats", "scipy"),
+        ("azure.identity.aio", "azure-identity"),
+        ("google.oauth2", "google-auth"),
+        ("opentelemetry.exporter.otlp.proto.http", "opentelemetry-exporter-otlp"),
+        ("opentelemetry.context", "opentelemetry-api"),  # as the host's own metadata says
+        *((name, "") for name in ("absent.sub", "azure.absent.aio", "google.*", "opentelemetry.absent", "__main__.x")),
+        ("-e acme[test]", "./acme[test]"),
+        ("--editable=../acme", "../acme"),
+        ("-e git+https://a.test/acme", "git+https://a.test/acme"),
     ],
-)
-def test_a_dotted_name_asks_for_the_right_distribution(unisolated, spec, distribution):
-    with pytest.raises(SetupError, match=rf"No matching distribution found for {distribution}\s*$"):
-        BriqExecutor([spec], backend=unisolated(env=OFFLINE))
+)  # fmt: skip
+def test_no_name_is_made_up_for_an_index(spec, requirement):
+    assert needs_of(check_specs([spec]))[0][1] == requirement

@@ -16,14 +16,14 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from .packages import NAMESPACES, need_of_module
+from .import_names import NAMESPACES, known_distribution
 
 
 @dataclass(frozen=True)
 class Package:
     """A distribution that a tool needs."""
 
-    name: str
+    name: str  # empty if no distribution is known to provide the module
     module: str = ""  # what the tool imports from it
     version: str | None = None  # the host's, if the host has the distribution
     is_private: bool = False  # The host did not get it from an index, where its name may be a stranger's.
@@ -34,12 +34,24 @@ class Package:
         return f"{self.name}=={self.version}" if self.version else self.name
 
 
+def index_name(module: str) -> str:
+    """The name by which an index may be asked for the module. It is empty if there could only be a guess."""
+    if known := known_distribution(module):
+        return known
+    as_written = "" if "." in module or module in NAMESPACES else module
+    if as_written and any(importlib.metadata.distributions(name=as_written)):
+        return as_written
+    owner = _distribution_of(module)
+    if owner is None:
+        return as_written
+    return "" if _is_private(owner) else owner.name
+
+
 def package_of(module: str) -> Package:
-    """The distribution that provides a module. If the host lacks the module, that is a guess from its name."""
+    """The host's distribution that provides a module, or else the one that `index_name` gives."""
     distribution = _distribution_of(module)
     if distribution is None:
-        present_as, name = need_of_module(module)
-        return Package(canonicalize_name(name), present_as, is_private=is_on_host(module))
+        return Package(canonicalize_name(index_name(module)), module, is_private=is_on_host(module))
     name, private = canonicalize_name(distribution.name), _private_dependencies(distribution)
     return Package(name, _importable_part(module), distribution.version, _is_private(distribution), private)
 
@@ -99,7 +111,10 @@ def _importable_part(module: str) -> str:
 
 
 def _distribution_of(module: str) -> Distribution | None:
-    spec = _find_spec(module)
+    try:
+        spec = _find_spec(module)
+    except (ImportError, ValueError):  # This is `__main__`, or a module that was made at run time.
+        return None
     if spec is None or not spec.origin or not spec.has_location:
         return None
     file = Path(spec.origin)

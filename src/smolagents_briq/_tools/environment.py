@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
@@ -67,7 +67,7 @@ class ToolEnvironment:
     async def _survey(self, packages: Iterable[Package], variables: list[str]) -> dict[Package, _Found]:
         session = self._session
         asked = list({each for package in packages for each in (package, *package.private_dependencies)})
-        args = {"packages": [[each.name, each.module] for each in asked], "variables": variables}
+        args = {"packages": [[each.name or each.module, each.module] for each in asked], "variables": variables}
         reply = await session.request(Request("survey", args, session.limits.transfer_timeout))
         try:
             versions, imported, are_set = (expect(part, list) for part in expect(parse_json(reply.body), list))
@@ -90,10 +90,11 @@ class ToolEnvironment:
             if found[package].version is not None:
                 continue
             needed = (package, *package.private_dependencies)
-            if private := [each.name for each in needed if each.is_private and found[each].version is None]:
+            if private := [each for each in needed if each.is_private and found[each].version is None]:
                 reasons[package] = (
-                    f"it needs {private[0]}, which this process did not get from a package index, so it is not "
-                    "fetched by that name. Put its wheel, folder or URL in additional_imports."
+                    f"it needs {private[0].name or private[0].module}, which this process did not get from a "
+                    "package index, so it is not fetched by that name. "
+                    "Put its wheel, folder or URL in additional_imports."
                 )
             else:
                 missing.append(package)
@@ -131,14 +132,16 @@ class ToolEnvironment:
                 stacklevel=1,
             )
 
-    async def _install(self, packages: Iterable[Package]) -> str | None:
+    async def _install(self, packages: Collection[Package]) -> str | None:
         """Return the installer's words if it fails."""
         session = self._session
-        requirements = sorted({package.requirement for package in packages})
-        if not requirements:
+        requirements = sorted({package.requirement for package in packages if package.name})
+        needs = [["", each] for each in requirements] + [[each.module, ""] for each in packages if not each.name]
+        if not needs:
             return None
-        logger.info("Sandbox %s: installing %s for tools", session.sandbox.label, ", ".join(requirements))
-        if error := await session.try_install([["", requirement] for requirement in requirements]):
+        if requirements:
+            logger.info("Sandbox %s: installing %s for tools", session.sandbox.label, ", ".join(requirements))
+        if error := await session.try_install(needs):
             return str(error)
         self.installed += requirements
         return None
