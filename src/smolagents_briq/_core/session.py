@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -111,6 +112,7 @@ class Session:
                 late = f"It was not ready in {self.limits.boot_timeout:g} s (boot_timeout)."
                 raise SetupError(self.detail(f"The kernel did not start. {reply.result or late}\n{reply.logs}"))
         self._has_kernel = True
+        self._warn_of_conflicts(reply)
 
     async def wait_stopped(self) -> None:
         """Wait for the stop that an earlier call left under way."""
@@ -160,7 +162,10 @@ class Session:
         with self._recording_install(needs) as details:
             reply = await self.request(Request("install", {"needs": needs}, timeout))
             details["outcome"] = "ok" if reply.status == "ok" else SetupError.__name__
-        return None if reply.status == "ok" else self.install_error(reply)
+        if reply.status != "ok":
+            return self.install_error(reply)
+        self._warn_of_conflicts(reply)
+        return None
 
     async def is_alive(self) -> bool:
         """Whether the kernel is there. A sandbox that answered a moment ago cannot have slept, and is not asked."""
@@ -192,6 +197,11 @@ class Session:
     def _recording_install(self, needs: Sequence[list[str]]) -> AbstractContextManager[dict[str, Any]]:
         packages = [requirement for _, requirement in needs]
         return self.recorder.recording("install", packages=packages) if packages else nullcontext({})
+
+    def _warn_of_conflicts(self, reply: Reply) -> None:
+        """The reply to a start or an install has pip's words on the requirements that it has broken."""
+        if reply.logs:
+            warnings.warn(self.detail(reply.logs), stacklevel=1)
 
     async def _prepare(self) -> None:
         if not self._has_kernel:

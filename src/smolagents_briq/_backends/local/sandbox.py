@@ -61,6 +61,7 @@ class LocalSandbox:
         self._transport: StreamTransport | None = None
         self._gateway: Gateway | None = None
         self._packages: PackageView | None = None
+        self._may_code_run = False
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
         interpreter = find_interpreter(self._settings.python)
@@ -98,13 +99,14 @@ class LocalSandbox:
             await self._gateway.serve()
 
     async def provide(self, needs: Needs, limits: Limits) -> Needs:
-        return await self._packages.provide(needs, limits) if self._packages else needs
+        return await self._packages.provide(needs, limits, self._may_code_run) if self._packages else needs
 
     def take_notice(self) -> str:
         return self._gateway.proxy.take_refusal() if self._gateway else ""
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self._transport is not None
+        self._may_code_run = True  # No kernel starts before the first message.
         try:
             return await self._transport.exchange(message, timer, max_bytes)
         except OSError:

@@ -16,6 +16,7 @@ from pathlib import Path
 from .. import processes
 from .environment import SHARED_PACKAGES, Environment
 from .installer import Installer, InstallFailed
+from .projects import follow_projects
 
 
 def main(folder: str) -> None:
@@ -44,13 +45,15 @@ def _install(folder: Path, host_has_gone: threading.Event) -> None:
     if os.path.isdir(so_far := os.environ.pop(SHARED_PACKAGES)):
         shutil.copytree(so_far, folder / "new" / present.root.name, symlinks=True)
     environment = Environment(folder / "new")
+    environment.take_conflicts()  # Those of the packages so far have been reported.
     installer = Installer(environment, environment.state, request["timeout"], host_has_gone.is_set)
-    installer.ensure(request["needs"])
+    installer.install(request["needs"])
     # pip skips a wheel whose version is installed already, though its contents may have changed.
     if wheels := [
         each for each in request["wheels"] if present.has_distribution(Path(each).name.partition("-")[0])
     ]:
         installer.reinstall(wheels)
+    follow_projects(environment.site, request["originals"])
     for path in own_files:
         (environment.root / path).unlink(missing_ok=True)
     for script in (environment.root / "bin").iterdir():

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
+import shlex
 import shutil
 import site
 import sys
 import venv
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+
+from .projects import origin_folder
 
 SHARED_PACKAGES = "SMOLAGENTS_BRIQ_PACKAGES"  # This variable names the read-only packages that the host installs.
 BASE_SITES = "SMOLAGENTS_BRIQ_SITES"  # The local backend lists the folders of the base's packages in this variable.
 _OUR_TOOLS = ("cloudpickle", "ipykernel", "jupyter-client", "pip", "setuptools", "uv")
-_PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
+RUNNER = (str(Path(__file__).parent.with_name("__main__.py")), "install.runner")
+_PIP_SCRIPT = f'#!/bin/sh\nexec "$(dirname "$0")/python" {shlex.join(RUNNER)} pip "$@"\n'
 # Under Landlock an editable install's folder exists and cannot be listed. pip fails on such an import path.
 _DROP_UNREADABLE = (
     "import os, sys; sys.path[:] = [p for p in sys.path if not os.path.isdir(p) or any(os.walk(p))]\n"
@@ -46,32 +49,45 @@ class Environment:
         self.root = state / "python"
         self._shared = [Path(os.environ[SHARED_PACKAGES])] if SHARED_PACKAGES in os.environ else []
         self.python = str(self.root / "bin" / "python")
+        self._conflicts = self.root / "conflicts.txt"
+        self._linked: list[str] = []  # which versions of the shared packages `_links` leads into
+        self._links: list[Path] = []
         if not (self.root / "bin" / "pip").exists():
             self._create()
         _add_to_import_path(_base_sites())
 
     @property
+    def site(self) -> Path:
+        return next(self.root.glob("lib/*/site-packages"))
+
+    @property
     def variables(self) -> dict[str, str]:
-        programs = [str(root / "bin") for root in (self.root, *self._shared)]
         return {
             "MPLBACKEND": "module://briq_figures",
             **os.environ,
-            "PATH": ":".join([*programs, os.environ.get("PATH", os.defpath)]),
+            "PATH": f"{self.root / 'bin'}:{os.environ.get('PATH', os.defpath)}",
             "VIRTUAL_ENV": str(self.root),
             "PYTHONUNBUFFERED": "1",
         }
 
     def missing(self, needs: list[list[str]]) -> list[str]:
-        """The requirement of each `[module, requirement]` of which neither is present."""
+        """The requirement, if it has one, of each `[module, requirement]` of which neither is present."""
         return [
             requirement
             for module, requirement in needs
-            if not ((module and self.has_module(module)) or self.satisfies(requirement))
+            if requirement and not ((module and self.has_module(module)) or self.satisfies(requirement))
         ]
 
     def has_module(self, name: str) -> bool:
+        """Whether there is a file or a folder for each part of the name. Nothing is imported."""
         importlib.invalidate_caches()
-        return PathFinder.find_spec(name, self._path()) is not None
+        folders = self._path()
+        for part in name.split("."):
+            spec = PathFinder.find_spec(part, folders)
+            if spec is None:
+                return False
+            folders = list(spec.submodule_search_locations or ())
+        return True
 
     def versions(self) -> dict[str, str]:
         from importlib.metadata import distributions
@@ -100,13 +116,44 @@ class Environment:
 
         return [
             f"{each.name}=={each.version}"
-            for each in distributions(path=[str(self._find_site())])
+            for each in distributions(path=[str(self.site)])
             if each.read_text("REQUESTED") is not None and each.name.lower().replace("_", "-") not in _OUR_TOOLS
         ]
 
     def changed_at(self) -> int:
         """When a package was last installed or removed, by us or by the code."""
         return max(folder.stat().st_mtime_ns for folder in self._sites() if folder.exists())
+
+    def link_shared(self) -> None:
+        """Give the shared packages' scripts and data files the places that pip would have given them here."""
+        versions = [os.readlink(root) for root in self._shared if root.is_symlink()]
+        if versions == self._linked:
+            return
+        self._linked = versions
+        while self._links:
+            if (link := self._links.pop()).is_symlink():
+                link.unlink()
+        for root in self._shared:
+            for folder, folders, files in os.walk(root):
+                folders[:] = set(folders) - {"site-packages"}
+                for path in (Path(folder, name) for name in files):
+                    link = self.root / path.relative_to(root)
+                    with suppress(FileExistsError, NotADirectoryError):  # What was installed here comes first.
+                        link.parent.mkdir(parents=True, exist_ok=True)
+                        link.symlink_to(path)
+                        self._links.append(link)
+
+    def note_conflicts(self, text: str) -> None:
+        """Keep pip's words on the requirements that it broke. As a file, they come with shared packages too."""
+        text = f"{self.take_conflicts()}\n{text}"
+        self._conflicts.write_text(text.strip(), "utf-8")
+
+    def take_conflicts(self) -> str:
+        if not self._conflicts.is_file():
+            return ""
+        text = self._conflicts.read_text("utf-8", "replace")
+        self._conflicts.unlink()
+        return text
 
     def lend_to_supervisor(self) -> None:
         """Let the supervisor import the pyzmq that set-up installed, before any code has run."""
@@ -129,21 +176,19 @@ class Environment:
         return [*map(str, self._sites()), *sys.path]
 
     def _sites(self) -> list[Path]:
-        own = self._find_site()
+        own = self.site
         return [own, *(root / own.relative_to(self.root) for root in self._shared)]
-
-    def _find_site(self) -> Path:
-        return next(self.root.glob("lib/*/site-packages"))
 
     def _create(self) -> None:
         _Builder(symlinks=True).create(self.root)
         bases = [*map(str, self._sites()[1:]), *_base_sites()]
         lines = [f"import site; site.addsitedir({base!a})\n" for base in bases]
-        (self._find_site() / "base.pth").write_text("".join(lines) + _DROP_UNREADABLE)
+        (self.site / "base.pth").write_text("".join(lines) + _DROP_UNREADABLE)
         # The Matplotlib backend goes in site-packages so that the code's child processes can import it too.
-        shutil.copyfile(Path(__file__).with_name("figures.py"), self._find_site() / "briq_figures.py")
+        shutil.copyfile(Path(__file__).with_name("figures.py"), self.site / "briq_figures.py")
+        shutil.copyfile(Path(__file__).with_name("project_finder.py"), self.site / "briq_projects.py")
         # A process that multiprocessing spawns imports our package by this name.
-        (self._find_site() / "_briq.py").write_text(f"__path__ = [{str(Path(__file__).parents[2])!a}]\n")
+        (self.site / "_briq.py").write_text(f"__path__ = [{str(Path(__file__).parents[2])!a}]\n")
         if Path(sys.prefix, "pip.conf").exists():
             shutil.copy(Path(sys.prefix, "pip.conf"), self.root)
         pip = self.root / "bin" / "pip"
@@ -166,12 +211,11 @@ def _add_to_import_path(sites: list[str]) -> None:
 
 
 def _hidden_source(distribution: Any) -> str | None:
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-    if not origin.get("dir_info", {}).get("editable"):
+    folder = origin_folder(distribution, is_editable=True)
+    if folder is None:
         return None
-    folder = unquote(urlsplit(origin["url"]).path)
     _, _, files = next(os.walk(folder), ("", [], []))  # It may exist only as the parent of what is mounted.
-    return None if files else folder
+    return None if files else str(folder)
 
 
 def _parse_requirement(requirement: str) -> Any:

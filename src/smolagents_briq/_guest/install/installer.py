@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ..._wire.text import DETAIL_CHARS, clip
 from .. import processes
-from .environment import Environment
+from .environment import RUNNER, Environment
+from .projects import follow_projects
 
 # uv gets pip's settings as variables, which keeps an index's password out of argv.
 _UV_VARIABLES = {
@@ -29,7 +30,8 @@ _IGNORED_SETTINGS = {
     *("timeout", "default-timeout", "retries", "cache-dir", "no-cache-dir", "progress-bar", "no-input"),
     *("disable-pip-version-check", "root-user-action", "break-system-packages", "user", "config-file"),
 }
-_FIXED_VARIABLES = {"PIP_USER": "0", "PYTHONSAFEPATH": "1"}  # the code's own files must not shadow pip's
+_CONFLICTS = "pip's dependency resolver does not currently take into account"
+_RESOLVE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])"
 
 
 class InstallFailed(Exception):
@@ -47,6 +49,21 @@ class Installer:
         self._is_stopping = is_stopping
 
     def ensure(self, needs: list[list[str]]) -> list[str]:
+        """Make all of these ready for the code to use, and return the requirements that had to be installed."""
+        self._environment.link_shared()
+        if installed := self.install(needs):
+            follow_projects(self._environment.site, {})
+        # A distribution that is present may lack a submodule, since those of others can share its package.
+        doubtful = [module for module, requirement in needs if "." in module or not requirement]
+        if absent := [module for module in doubtful if not self._can_import(module)]:
+            raise InstallFailed(
+                f"{', '.join(absent)} cannot be imported, and the name of a distribution is never guessed. List "
+                "the distribution that provides it too, or its wheel. If that name has a dot, add a version, as "
+                "in 'flufl.lock>=1'."
+            )
+        return installed
+
+    def install(self, needs: list[list[str]]) -> list[str]:
         """Install each `[module, requirement]` of which neither is present, and return those requirements."""
         environment = self._environment
         missing = environment.missing(needs)
@@ -58,7 +75,7 @@ class Installer:
                 )
         if missing:
             if not environment.has_module("pip"):
-                self._run(["ensurepip"])
+                self._run(["-m", "ensurepip"], environment.state)
             # Fetching uv pays for itself only when there is a whole kernel to install.
             if environment.has_module("ipykernel") or not self._try_uv(missing):
                 self._pip(missing)
@@ -67,14 +84,24 @@ class Installer:
     def reinstall(self, wheels: list[str]) -> None:
         self._pip(wheels, "--force-reinstall", "--no-deps")
 
+    def _can_import(self, module: str) -> bool:
+        if self._environment.has_module(module):
+            return True
+        try:  # It may have no file of its own, as six.moves has none.
+            self._run(["-c", _RESOLVE, module], self._environment.state)
+        except InstallFailed:
+            return False
+        return True
+
     def _pip(self, requirements: list[str], *options: str) -> None:
-        # The check for conflicts only prints a warning, which nobody would see, and can take half of pip's time.
-        quietly = ["--quiet", "--no-input", "--disable-pip-version-check", "--no-warn-conflicts"]
-        self._run(["pip", "install", *quietly, *options, "--", *requirements])
+        quietly = ["--quiet", "--no-input", "--disable-pip-version-check"]
+        output = self._run([*RUNNER, "pip", "install", *quietly, *options, "--", *requirements], self._work)
+        if _CONFLICTS in output:
+            self._environment.note_conflicts(clip(output[output.index(_CONFLICTS) :], DETAIL_CHARS))
 
     def _try_uv(self, requirements: list[str]) -> bool:
         try:
-            variables = _uv_variables(self._run(["pip", "config", "list"]))
+            variables = _uv_variables(self._run([*RUNNER, "pip", "config", "list"], self._work))
             if variables is None:
                 return False
             # uv does not see the base's packages, and must not hide them behind other versions.
@@ -85,21 +112,23 @@ class Installer:
                 self._pip(["uv"])
             options = ["--quiet", "--no-config", "--no-cache", "--index-strategy", "unsafe-best-match"]
             python = ["--python", self._environment.python]
-            self._run(["uv", "pip", "install", *options, *python, "--", *requirements], variables)
+            self._run(
+                [*RUNNER, "uv", "pip", "install", *options, *python, "--", *requirements], self._work, variables
+            )
         except InstallFailed:
             return False
         return True
 
-    def _run(self, arguments: list[str], variables: dict[str, str] | None = None) -> str:
+    def _run(self, arguments: list[str], folder: Path, variables: dict[str, str] | None = None) -> str:
         state = self._environment.state
         with tempfile.TemporaryFile(dir=state) as output:
             process = subprocess.Popen(
-                [self._environment.python, "-m", *arguments],
+                [self._environment.python, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                cwd=self._work,
-                env=self._environment.variables | _FIXED_VARIABLES | {"TMPDIR": str(state)} | (variables or {}),
+                cwd=folder,
+                env=self._variables() | (variables or {}),
             )
             finished = self._wait(process)
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))
@@ -112,6 +141,14 @@ class Installer:
         if process.returncode:
             raise InstallFailed(clip(text, DETAIL_CHARS) or processes.describe_exit(process.returncode))
         return text
+
+    def _variables(self) -> dict[str, str]:
+        variables = self._environment.variables | {"PIP_USER": "0", "TMPDIR": str(self._environment.state)}
+        # Python imports from these before the runner can act, and so do the processes that pip starts.
+        entries = variables.pop("PYTHONPATH", "").split(os.pathsep)
+        if kept := [each for each in entries if os.path.isabs(each) and Path(each).resolve() != self._work]:
+            variables["PYTHONPATH"] = os.pathsep.join(kept)
+        return variables
 
     def _wait(self, process: subprocess.Popen[bytes]) -> bool:
         while process.poll() is None:

@@ -22,6 +22,7 @@ from .answers import Answers
 from .figures import Figures
 from .host_calls import HostCalls
 from .jupyter import send_displays
+from .path_files import PathFiles
 from .signals import interruptible
 from .sources import Sources
 from .surroundings import Surroundings
@@ -37,6 +38,7 @@ class Requests:
         self._work = work
         self._answers = Answers()
         self._figures = Figures()
+        self._path_files = PathFiles()
         self._host = HostCalls(calls)
         self._sources = Sources(shell.user_ns, state, work)
         self._actions = Actions(shell, self._answers, self._sources)
@@ -55,6 +57,7 @@ class Requests:
         return messages.pack(replace(reply, id=request.id))
 
     def _perform(self, request: Request) -> Reply:
+        self._path_files.read_new()
         if request.op == "execute":
             return self._execute(request)
         if request.op == "snapshot":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..._wire.messages import TRANSFERS, Reply
@@ -43,7 +44,7 @@ class Operations:
         except InstallFailed as error:
             return Reply("stopped" if job.is_stopping else "error", failure="install", result=str(error))
         if request.op == "install":
-            return Reply("ok")
+            return Reply("ok", logs=self._environment.take_conflicts())
         if request.op == "restore":
             return self._snapshots.restore(job)
         if death := self._keeper.death():
@@ -65,4 +66,4 @@ class Operations:
         reply = self._keeper.start(job)
         if reply.status == "ok" and job.request.args["has_snapshot"]:
             return self._snapshots.resume(job)
-        return reply
+        return replace(reply, logs=self._environment.take_conflicts()) if reply.status == "ok" else reply

@@ -68,17 +68,41 @@ def test_the_paths_that_settings_name_are_made_absolute_and_readable(home, monke
 def test_a_change_in_the_constraints_is_a_change_of_settings(home):
     def fingerprint(text):
         (home / "pins.txt").write_text(text)
-        return read_settings("/nowhere", {"PIP_CONSTRAINT": str(home / "pins.txt")}).fingerprint()
+        return read_settings("/nowhere", {"PIP_CONSTRAINT": str(home / "pins.txt")}).constraints
 
     assert fingerprint("acme==1") == fingerprint("acme==1") != fingerprint("acme==2")
 
 
-def test_only_the_indexes_logins_are_passed_on(home):
-    (home / ".netrc").write_text(
-        'machine a.test login me password "two \\"words"\nmachine b.test login x password y'
+def test_what_a_file_of_constraints_leads_to_is_readable_too(home, monkeypatch):
+    monkeypatch.setenv("WHEELS", "wheels")
+    monkeypatch.setenv("UNUSED", "private")
+    (home / "pins/wheels").mkdir(parents=True)
+    (home / "pins/all.txt").write_text("\ufeff-c ../more.txt  # -r ../hidden ${UNUSED}\r\n--find-links=${WHEELS}\n")
+    (home / "more.txt").write_text(
+        f"--requirement \\\n 'last one.txt'\nmy-fine @ {home.as_uri()}/a.whl\n-cpins/all.txt"
     )
-    (home / "copy").write_text(read_settings("/nowhere", {"PIP_INDEX_URL": "https://a.test/simple"}).netrc)
-    assert netrc.netrc(home / "copy").hosts == {"a.test": ("me", "", 'two "words')}
+    for name in ("last one.txt", "a.whl", "hidden"):
+        (home / name).touch()
+    settings = read_settings("/nowhere", {"PIP_CONSTRAINT": (home / "pins/all.txt").as_uri()})
+    ours = {os.path.relpath(path, home) for path in settings.paths if path.startswith(str(home))}
+    assert ours == {"pins/all.txt", "pins/wheels", "more.txt", "last one.txt", "a.whl"}
+    assert settings.variables["WHEELS"] == "wheels" and "UNUSED" not in settings.variables
+
+
+def test_only_the_logins_of_the_hosts_that_are_named_are_passed_on(home):
+    others = "".join(f"machine {name}.test login {name} password y\n" for name in "bcd")
+    (home / ".netrc").write_text(
+        f'machine a.test login me password "two \\"words"\n{others}default login any password z'
+    )
+    (home / "pins.txt").write_text("other @ https://C.test/other.whl")
+    given = {"PIP_INDEX_URL": "https://a.test/simple", "PIP_CONSTRAINT": str(home / "pins.txt")}
+    (home / "copy").write_text(read_settings("/nowhere", given).netrc(["acme @ git+https://me@d.test:8443/acme"]))
+    logins = netrc.netrc(home / "copy").hosts
+    assert logins.keys() == {"a.test", "c.test", "d.test", "default"} and logins["a.test"] == (
+        "me",
+        "",
+        'two "words',
+    )
 
 
 def test_credentials_are_hidden_in_the_installers_output():

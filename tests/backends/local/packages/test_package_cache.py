@@ -58,6 +58,6 @@ def test_a_project_is_its_own_files_without_environments_caches_or_secrets(tmp_p
     assert write("src/a.py") != first
     (project.path / "link").symlink_to(tmp_path)
     os.mkfifo(project.path / "fifo")
-    copy = Path(project.copy_into(tmp_path / "copy"))
+    copy = project.copy_into(tmp_path / "copy")
     assert {str(path.relative_to(copy)) for path in copy.rglob("*")} == {"setup.py", "src", "src/a.py", ".git", ".git/index", "link"}  # fmt: skip
     assert (copy / "link").is_symlink()

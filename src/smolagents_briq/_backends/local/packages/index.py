@@ -6,15 +6,17 @@ import configparser
 import netrc
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...._errors import SetupError
 
-_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
-_CERTIFICATES = ("PIP_CERT", "PIP_CLIENT_CERT", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE")
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")  # in either case
+_CERTIFICATES = (
+    *("PIP_CERT", "PIP_CLIENT_CERT", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
 _INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
 _CONSTRAINTS = ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
 _LOCATIONS = (*_INDEXES, *_CONSTRAINTS, "PIP_FIND_LINKS")
@@ -22,22 +24,43 @@ _LOCATIONS = (*_INDEXES, *_CONSTRAINTS, "PIP_FIND_LINKS")
 _NOT_PASSED = {
     *("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER", "PIP_PYTHON", "PIP_SRC", "PIP_LOG", "PIP_REPORT"),
     *("PIP_CACHE_DIR", "PIP_CONFIG_FILE", "PIP_REQUIREMENT", "PIP_EDITABLE", "PIP_DRY_RUN"),
+    *("PIP_GROUP", "PIP_REQUIREMENTS_FROM_SCRIPT"),
 }
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_HOST = re.compile(r"https?://(?:[^/\s]*@)?(?:\[([^\]]+)\]|([^/\s:;?#]+))", re.IGNORECASE)
+# In a file of constraints: a comment, a variable, and an option or a URL that may name another path.
+_COMMENT = re.compile(r"(^|\s)#.*")
+_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+_REFERENCE = re.compile(
+    r"""(?:^|\s)(?P<option>-[crfi]|--(?:constraint|requirement|find-links|(?:extra-)?index-url))
+    [=\s]*(?P<place>"[^"]*"|'[^']*'|\S+) | (?P<url>file:\S+)""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class IndexSettings:
-    """pip's settings as variables, the host paths that they name, and a .netrc with the indexes' logins alone."""
+    """pip's settings as variables, the host paths that they lead to, and the text of each file of constraints."""
 
     variables: dict[str, str] = field(repr=False)
     paths: list[str]
-    netrc: str = field(repr=False)
+    constraints: dict[str, str] = field(repr=False)
 
-    def fingerprint(self) -> list[object]:
-        """A value that changes when a setting does, or the text of a file of constraints. Blocks."""
-        constraints = [Path(path) for name in _CONSTRAINTS for path in self.variables.get(name, "").split()]
-        return [self.variables, self.netrc, [path.read_bytes().hex() for path in constraints if path.is_file()]]
+    def netrc(self, requirements: Iterable[str]) -> str:
+        """The user's default login, and those of the hosts that the settings or these requirements name. Blocks.
+
+        A package's build can read this, so it must not get the logins of unrelated hosts.
+        """
+        texts = [*(self.variables.get(name, "") for name in _LOCATIONS), *self.constraints.values(), *requirements]
+        hosts = {(match[1] or match[2]).lower() for text in texts for match in _HOST.finditer(text)}
+        logins = _read_logins()
+        lines = []
+        for host in [*sorted(hosts - {"default"}), "default"]:
+            if host in logins:
+                login, account, password = logins[host]
+                entry = host if host == "default" else f"machine {host}"
+                lines.append(f"{entry} login {_quote(login or account or '')} password {_quote(password or '')}\n")
+        return "".join(lines)
 
 
 def read_settings(prefix: str, backend_variables: Mapping[str, str]) -> IndexSettings:
@@ -46,7 +69,7 @@ def read_settings(prefix: str, backend_variables: Mapping[str, str]) -> IndexSet
     environment.update((name, value) for name, value in backend_variables.items() if name.startswith("PIP_"))
     variables = _read_configuration(prefix, environment.get("PIP_CONFIG_FILE"))
     for name, value in environment.items():
-        if value and (name.startswith("PIP_") or name in (*_PROXY_VARIABLES, *_CERTIFICATES)):
+        if value and (name.startswith("PIP_") or name.upper() in _PROXY_VARIABLES or name in _CERTIFICATES):
             variables[name] = value
     variables = {name: value for name, value in variables.items() if name not in _NOT_PASSED}
     paths: list[str] = []
@@ -54,7 +77,11 @@ def read_settings(prefix: str, backend_variables: Mapping[str, str]) -> IndexSet
         if name in variables:
             values = [variables[name]] if name in _CERTIFICATES else variables[name].split()
             variables[name] = " ".join(_locate(value, name in _INDEXES, paths) for value in values)
-    return IndexSettings(variables, paths, "".join(_logins(variables)))
+    settings = IndexSettings(variables, paths, {})
+    for name in _CONSTRAINTS:
+        for place in variables.get(name, "").split():
+            _follow_constraints(place, settings)
+    return settings
 
 
 def hide_credentials(text: str) -> str:
@@ -85,27 +112,44 @@ def _read_configuration(prefix: str, chosen_file: str | None) -> dict[str, str]:
     return sections["global"] | sections["install"]
 
 
+def _follow_constraints(place: str, settings: IndexSettings) -> None:
+    """pip reads the file itself. Add to the settings the variables and the other paths that it will then need."""
+    file = _as_path(place)
+    if str(file) in settings.constraints or not file.is_file():
+        return
+    text = _COMMENT.sub("", file.read_text("utf-8-sig", "replace").replace("\\\n", ""))
+    settings.variables.update({name: os.environ[name] for name in _VARIABLE.findall(text) if name in os.environ})
+    text = settings.constraints[str(file)] = _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text)
+    for match in _REFERENCE.finditer(text):
+        option, other = match["option"] or "", match["url"] or match["place"].strip("\"'")
+        other = other if other.startswith("file:") else os.path.join(file.parent, other)
+        _locate(other, option.endswith(("-i", "index-url")), settings.paths)
+        if option in ("-c", "-r", "--constraint", "--requirement"):
+            _follow_constraints(other, settings)
+
+
+def _as_path(value: str) -> Path:
+    is_url = value.startswith("file:")
+    return Path(os.path.abspath(unquote(urlsplit(value).path) if is_url else os.path.expanduser(value)))
+
+
 def _locate(value: str, is_index: bool, paths: list[str]) -> str:
     """If the value names something on this machine, add that to `paths`, and return its absolute form."""
-    is_url = value.startswith("file:")
-    path = Path(os.path.abspath(unquote(urlsplit(value).path) if is_url else os.path.expanduser(value)))
+    path = _as_path(value)
     if not value or not os.path.exists(path):
         return value
     paths.append(str(path))
     if is_index:  # A mirror on disk keeps the archives beside its index, under one of these names.
         paths += filter(os.path.isdir, (str(path.parent / name) for name in ("files", "packages")))
-    return value if is_url else str(path)
+    return value if value.startswith("file:") else str(path)
 
 
-def _logins(variables: dict[str, str]) -> Iterator[str]:
+def _read_logins() -> Mapping[str, tuple[str, str | None, str | None]]:
+    files = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
     try:
-        logins = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).hosts
+        return netrc.netrc(next(filter(os.path.exists, map(os.path.expanduser, files)), os.devnull)).hosts
     except (OSError, netrc.NetrcParseError, UnicodeError):  # pip too goes on without one that it cannot read.
-        return
-    urls = [url for name in _LOCATIONS for url in variables.get(name, "").split()]
-    for host in sorted(logins.keys() & {urlsplit(url).hostname for url in urls}):
-        login, _, password = logins[str(host)]
-        yield f"machine {host} login {_quote(login)} password {_quote(password or '')}\n"
+        return {}
 
 
 def _quote(word: str) -> str:

@@ -49,14 +49,15 @@ class IsolatedInstaller:
         """
         work = folder / "work"
         work.mkdir()
-        copies = [source.copy_into(work / f"source-{number}") for number, source in enumerate(order.sources)]
+        copies = {each.copy_into(work / f"source-{number}"): each for number, each in enumerate(order.sources)}
         request = {
-            "needs": [*order.needs, *(("", copy) for copy in copies)],
-            "wheels": [copy for copy, source in zip(copies, order.sources, strict=True) if source.is_wheel],
+            "needs": [*order.needs, *(("", f"{copy}{source.extras}") for copy, source in copies.items())],
+            "wheels": [str(copy) for copy in copies if copy.suffix == ".whl"],
+            "originals": {str(copy): os.path.realpath(source.path) for copy, source in copies.items()},
             "timeout": limits.install_timeout,
         }
         (work / "request.json").write_text(json.dumps(request))
-        (work / "netrc").write_text(self._index.netrc)
+        (work / "netrc").write_text(self._index.netrc(requirement for _, requirement in order.needs))
         self._run(work, must_stop)
         try:
             result = (work / "result").rename(folder / "result")

@@ -28,24 +28,6 @@ class Source:
     path: Path
     extras: str
 
-    @property
-    def is_wheel(self) -> bool:
-        return self.path.suffix == ".whl"
-
-    def check_against(self, workdir: str, has_code_run: bool) -> None:
-        """Raise `PackagesUnavailable` if the code could make us copy other files of the host's."""
-        if follows_link_in(self.path, workdir):
-            raise PackagesUnavailable(
-                f"{self.path} is reached by a link in the workdir, which the code could have made. Name "
-                "the real path."
-            )
-        real = self.path.resolve()
-        if has_code_run and (real.is_relative_to(workdir) or Path(workdir).is_relative_to(real)):
-            raise PackagesUnavailable(
-                f"{self.path} shares files with the workdir, where the code could change them as they are copied. "
-                "Name it in additional_imports, which is installed before any code runs."
-            )
-
     def fingerprint(self, max_bytes: int) -> list[object]:
         """A value that changes when any file does. Raises `PackagesUnavailable` if this is not fit to be copied."""
         if self.path.is_dir() and not any((self.path / name).exists() for name in _PROJECT_FILES):
@@ -64,15 +46,28 @@ class Source:
                 fingerprint.append([str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
         return fingerprint
 
-    def copy_into(self, folder: Path) -> str:
-        """Return the requirement that names the copy."""
+    def copy_into(self, folder: Path) -> Path:
         folder.mkdir()
         copy = folder / self.path.name
         if self.path.is_dir():
             shutil.copytree(self.path, copy, symlinks=True, ignore=_left_out)
         else:
             shutil.copyfile(self.path, copy)
-        return f"{copy}{self.extras}"
+        return copy
+
+
+def check_against_workdir(path: Path, workdir: str, may_code_run: bool) -> None:
+    """Raise `PackagesUnavailable` if the code could choose what the installer gets when it is given this path."""
+    if follows_link_in(path, workdir):
+        raise PackagesUnavailable(
+            f"{path} is reached by a link in the workdir, which the code could have made. Name the real path."
+        )
+    real = path.resolve()
+    if may_code_run and (real.is_relative_to(workdir) or Path(workdir).is_relative_to(real)):
+        raise PackagesUnavailable(
+            f"{path} shares files with the workdir, where the code could change them as they are read. "
+            "Name the package in additional_imports, which is installed before any code runs."
+        )
 
 
 def parse_source(requirement: str) -> Source | None:

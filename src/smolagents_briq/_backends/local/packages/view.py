@@ -26,9 +26,9 @@ from ..isolation.plan import Isolation, Plan
 from .cache import Cache
 from .index import IndexSettings, read_settings
 from .installer import IsolatedInstaller, Order
-from .sources import parse_source
+from .sources import check_against_workdir, parse_source
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _NAME_AND_VERSIONS = re.compile(r"[\w\s.,*+<>=!~-]+")
 _OR_MOVE_CACHE = "Make room there, or set XDG_CACHE_HOME to a folder that you can write to."
 
@@ -58,11 +58,11 @@ class PackageView:
         self._installer = IsolatedInstaller(isolation, plan.interpreter, plan.memory_mb, index, self._current)
         self._met: set[tuple[str, str]] = set()  # the needs that the current entry is known to meet
         self._workdirs = plan.writable
-        self._has_code_run = False
+        self._index_paths = list(map(Path, index.paths))
         self._lock = threading.Lock()
         self._is_closed = False
 
-    async def provide(self, needs: Needs, limits: Limits) -> Needs:
+    async def provide(self, needs: Needs, limits: Limits, may_code_run: bool) -> Needs:
         """Bring these into the view, and return those that the guest is to check. Raises `PackagesUnavailable`."""
         deadline, abandoned = time.monotonic() + limits.install_timeout, threading.Event()
 
@@ -70,7 +70,7 @@ class PackageView:
             return self._is_closed or abandoned.is_set() or time.monotonic() > deadline
 
         try:
-            return await in_thread(self._provide, needs, limits, must_stop)
+            return await in_thread(self._provide, needs, limits, must_stop, may_code_run)
         finally:
             abandoned.set()
 
@@ -80,17 +80,18 @@ class PackageView:
         with self._lock:
             self._held.close()
 
-    def _provide(self, needs: Needs, limits: Limits, must_stop: Callable[[], bool]) -> Needs:
+    def _provide(self, needs: Needs, limits: Limits, must_stop: Callable[[], bool], may_code_run: bool) -> Needs:
         with self._lock:
             if self._is_closed:
                 raise PackagesUnavailable("The executor was closed.")
             order, for_guest = _divide(needs)
             for source, workdir in itertools.product(order.sources, self._workdirs):
-                source.check_against(workdir, self._has_code_run)
-            self._has_code_run = True  # Only set-up's call comes before the first kernel.
+                check_against_workdir(source.path, workdir, may_code_run)
             try:
                 fingerprints = [source.fingerprint(limits.transfer_bytes) for source in order.sources]
                 if order.sources or not self._met.issuperset(order.needs):
+                    for path, workdir in itertools.product(self._index_paths, self._workdirs):
+                        check_against_workdir(path, workdir, may_code_run)
                     self._advance(_digest([self._entry, order.needs, fingerprints]), order, limits, must_stop)
                     self._met.update(order.needs)
             except OSError as error:
@@ -140,7 +141,9 @@ def _divide(needs: Needs) -> tuple[Order, Needs]:
     by_name, sources, for_guest = set(), [], []
     for module, requirement in needs:
         source = parse_source(requirement)
-        if source is None:
+        if not requirement:
+            for_guest.append([module, requirement])
+        elif source is None:
             by_name.add((module, requirement))
             # The guest can judge this one without pip, and so notices if the code has hidden it with its own.
             if _NAME_AND_VERSIONS.fullmatch(requirement):
@@ -157,7 +160,9 @@ def _first_key(interpreter: Interpreter, isolation: str, index: IndexSettings) -
     sites = filter(os.path.isdir, interpreter.sites)
     present = [sorted(set(os.listdir(site)) - {"__pycache__"}) for site in sites]
     python = [os.path.realpath(interpreter.executable), interpreter.version, present]
-    return _digest([_LAYOUT_VERSION, python, sorted(interpreter.loose_packages), isolation, index.fingerprint()])
+    return _digest(
+        [_LAYOUT_VERSION, python, sorted(interpreter.loose_packages), isolation, index.variables, index.constraints]
+    )
 
 
 def _digest(value: object) -> str:
