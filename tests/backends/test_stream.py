@@ -1,17 +1,14 @@
 """The byte stream between the host and a local guest, and the supervisor at its other end."""
 
 import os
-import signal
 import struct
-import subprocess
 
 import anyio
-import psutil
 import pytest
 
-from smolagents_briq import AsyncBriqExecutor, BriqExecutor, KernelDied, Limits, SetupError
+from smolagents_briq import AsyncBriqExecutor, BriqExecutor, Limits, SetupError
 from smolagents_briq._wire.framing import GREETING
-from support.helpers import start_script, wait_until
+from support.helpers import start_script
 
 
 def frame(number, data):
@@ -60,32 +57,6 @@ async def test_a_transfer_can_be_given_up_at_any_point(unisolated):
         assert await executor.download("kept") == data
 
 
-def test_text_on_every_descriptor_never_shifts_the_answers(executor):
-    scribble = """
-import os, time
-for descriptor in range(3, 21):
-    try:
-        os.write(descriptor, b'some text that belongs to no message')
-    except OSError:
-        pass
-time.sleep(60)
-"""
-    with pytest.raises(KernelDied, match="new kernel"):
-        executor(scribble)
-    assert executor("final_answer('first')").output == "first"
-    assert executor("final_answer('second')").output == "second"
-
-
-def test_home_and_the_working_folder_are_apart_from_our_state(executor):
-    code = """
-import sys
-from pathlib import Path
-folders = [Path.home(), Path.cwd(), Path(sys.prefix)]
-final_answer([a.is_relative_to(b) for a in folders[:2] for b in folders if a is not b])
-"""
-    assert not any(executor(code).output)
-
-
 def test_a_suspended_host_still_gets_its_result():
     script = """
         from smolagents_briq import BriqExecutor, LocalBackend
@@ -99,21 +70,3 @@ def test_a_suspended_host_still_gets_its_result():
     """
     with start_script(script) as process:
         assert process.communicate() == ("7\n", "")
-
-
-def test_a_forked_child_does_not_keep_the_sandbox_alive():
-    script = """
-        import os, sys
-        from smolagents_briq import BriqExecutor, LocalBackend
-
-        executor = BriqExecutor(backend=LocalBackend(isolation="none"))
-        kernel = executor("import os; os.getpid()").output
-        if not os.fork():
-            print(kernel, flush=True)
-        sys.stdin.read()
-        os._exit(0)
-    """
-    with start_script(script, stdin=subprocess.PIPE) as process:
-        kernel = psutil.Process(int(process.stdout.readline()))
-        process.send_signal(signal.SIGKILL)
-        assert wait_until(lambda: not kernel.is_running())

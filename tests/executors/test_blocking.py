@@ -43,22 +43,22 @@ def test_the_entry_point_takes_what_smolagents_gives_a_remote_executor(memory_cl
         assert (executor.additional_imports, executor.logger) == arguments
 
 
-def test_calls_from_many_threads_get_their_own_results(executor):
-    with ThreadPoolExecutor(8) as threads:
-        outputs = threads.map(lambda n: executor.run_code_raise_errors(f"{n} + 0").output, range(24))
-    assert list(outputs) == [str(n) for n in range(24)]
+def test_calls_from_many_threads_get_their_own_results(memory_cloud):
+    with BriqExecutor(client=memory_cloud.client()) as executor, ThreadPoolExecutor(8) as threads:
+        outputs = list(threads.map(lambda n: executor.run_code_raise_errors(f"echo {n}").output, range(24)))
+    assert outputs == [str(n) for n in range(24)]
 
 
 @pytest.mark.anyio
-async def test_it_works_inside_a_running_loop(backend):
-    with BriqExecutor(backend=backend) as executor:
+async def test_it_works_inside_a_running_loop(unisolated):
+    with BriqExecutor(backend=unisolated()) as executor:
         assert agent_for(executor, "x = 2", "final_answer(x)").run("As in a notebook.") == 2
 
 
-def test_interrupt_works_from_another_thread(backend):
+def test_interrupt_works_from_another_thread(unisolated):
     started = threading.Event()
     with (
-        BriqExecutor(backend=backend, on_output=lambda text: started.set()) as executor,
+        BriqExecutor(backend=unisolated(), on_output=lambda text: started.set()) as executor,
         ThreadPoolExecutor() as pool,
     ):
         action = pool.submit(executor, "print('started')\nwhile True: pass")

@@ -1,4 +1,4 @@
-"""The contract of the async executor, with real kernels on both backends."""
+"""The contract of the async executor, apart from what `backends/test_every_backend.py` runs on each backend."""
 
 import logging
 import subprocess
@@ -6,13 +6,11 @@ import sysconfig
 
 import anyio
 import pytest
-from smolagents import AgentLogger
 
 from smolagents_briq import (
     AsyncBriqExecutor,
     BriqBackend,
     BriqExecutor,
-    ExecutionInterrupted,
     ExecutionTimeout,
     ExecutorUnusable,
     KernelDied,
@@ -20,56 +18,19 @@ from smolagents_briq import (
     Limits,
     LocalBackend,
     SetupError,
-    run_agent,
 )
-from support.helpers import PATIENCE, agent_for, until
-from support.tools import double
+from support.helpers import agent_for, local_backend, until
 
 pytestmark = pytest.mark.anyio
-SLEEP = "import time\nprint('started')\ntime.sleep(60)"
-
-
-def watch(executor):
-    """What the executor's actions print, from now on."""
-    pieces = []
-    executor.on_output = pieces.append
-    return pieces
-
-
-async def test_a_whole_life(backend, caplog, capsys):
-    caplog.set_level(logging.INFO, "smolagents_briq")
-    executor = AsyncBriqExecutor(None, AgentLogger(), backend=backend)
-    assert (executor.lifecycle, executor.sandbox) == (Lifecycle.CREATING, None)
-    with pytest.raises(ExecutorUnusable, match="until started"):
-        await executor.execute("1")
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(executor.start)
-        tasks.start_soon(executor.start)
-    await executor.start()
-    sandbox = executor.sandbox.id
-    actions = [
-        "total = sum(rows)",
-        "total = double(total)",
-        "final_answer({'total': total})",
-        "final_answer(total)",
-    ]
-    agent = agent_for(executor.blocking, *actions, tools=[double])
-    assert await run_agent(agent, "Add up.", additional_args={"rows": [1, 2]}) == {"total": 6}
-    assert await run_agent(agent, "Again.") == 6
-    await anyio.to_thread.run_sync(agent.cleanup)
-    await executor.aclose()
-    assert (executor.lifecycle, executor.sandbox) == ("destroyed", None)
-    for call in (executor.start, executor.list_files):
-        with pytest.raises(ExecutorUnusable, match=r"unusable.*closed"):
-            await call()
-    moves = ["creating -> ready", "closing", "destroyed"]
-    assert caplog.messages[-3:] == [f"Sandbox {sandbox}: {move}" for move in moves]
-    assert "poisoned" not in caplog.text
-    assert "starting the kernel" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("code", "kind"), [("while True: pass", ExecutionTimeout), ("import os; os._exit(1)", KernelDied)]
+    ("anyio_backend", "make_backend", "code", "kind"),
+    [
+        ("asyncio", "local", "while True: pass", ExecutionTimeout),
+        ("trio", "briq", "import os; os._exit(1)", KernelDied),
+    ],
+    indirect=["make_backend"],
 )
 async def test_a_mishap_poisons_by_default(backend, code, kind):
     async with AsyncBriqExecutor(backend=backend, execution_timeout=0.5) as executor:
@@ -81,70 +42,10 @@ async def test_a_mishap_poisons_by_default(backend, code, kind):
         await executor.interrupt()
 
 
-async def test_interrupt_and_cancellation_keep_the_variables_with_recover(backend):
-    async with AsyncBriqExecutor(backend=backend, recover=True) as executor:
-        await executor.interrupt()
-        await executor.execute("kept = 1")
-
-        async def interrupt(text):
-            await executor.interrupt()
-
-        executor.on_output = interrupt
-        with pytest.raises(ExecutionInterrupted, match="Variables are kept") as caught:
-            await executor.execute(SLEEP)
-        assert caught.value.logs == "started\n"
-        with anyio.CancelScope() as scope:
-            executor.on_output = lambda text: anyio.from_thread.run_sync(scope.cancel, token=token)
-            token = anyio.lowlevel.current_token()
-            await executor.execute(SLEEP)
-        assert scope.cancelled_caught
-        assert (await executor.execute("kept")).output == "1"
-
-
-async def test_a_new_kernel_gets_everything_back_and_the_model_is_told(backend):
-    async with AsyncBriqExecutor(backend=backend, recover=True) as executor:
-        await executor.send_tools({"double": double})
-        await executor.send_variables({"given": [1]})
-        pieces = watch(executor)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(executor.execute, "given.append(2); print('started'); sum(range(10**12))")
-            await until(lambda: pieces)
-            tasks.cancel_scope.cancel()
-        result = await executor.execute("given, double(2)")
-        assert result.output == "([1], 4)" and "kernel was restarted" in result.logs
-
-
-async def test_calls_take_turns_and_a_waiting_one_can_be_cancelled(backend):
-    async with AsyncBriqExecutor(backend=backend) as executor:
-        await executor.execute("order = []")
-        async with anyio.create_task_group() as tasks:
-            for n in range(5):
-                tasks.start_soon(executor.execute, f"order += [{n}]; order += [{n}]")
-                await anyio.wait_all_tasks_blocked()
-            with anyio.CancelScope() as scope:
-                scope.cancel()
-                await executor.execute("order = None")
-        assert (await executor.execute("order")).output == "[0, 0, 1, 1, 2, 2, 3, 3, 4, 4]"
-
-
-async def test_closing_does_not_wait_for_an_action(backend):
-    async def execute():
-        with pytest.raises(ExecutorUnusable, match="closed"):
-            await executor.execute("print('started')\nwhile True: pass")
-
-    executor = AsyncBriqExecutor(backend=backend, execution_timeout=10 * PATIENCE)
-    await executor.start()
-    pieces = watch(executor)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(execute)
-        tasks.start_soon(execute)
-        await until(lambda: pieces)
-        tasks.start_soon(executor.aclose)
-    assert executor.lifecycle is Lifecycle.DESTROYED
-
-
-async def test_twelve_start_together(backend):
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_twelve_start_together(cloud):
     async def work(n):
+        backend = BriqBackend(client=cloud.client()) if n % 2 else local_backend()
         async with AsyncBriqExecutor(backend=backend, limits=Limits(boot_timeout=120)) as executor:
             await executor.execute(f"n = {n}")
             ready.append(n)
@@ -183,21 +84,6 @@ def test_a_kernel_that_cannot_start_leaves_nothing(startup, words, tmp_path, clo
         with pytest.raises(SetupError, match=words):
             BriqExecutor(backend=backend, limits=Limits(boot_timeout=2))
     assert not cloud.machines
-
-
-def test_the_kernel_has_no_port_and_none_of_the_hosts_environment(backend, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-host")
-    with BriqExecutor(backend=backend) as executor:
-        sockets = """import contextlib, os, socket
-families = set()
-for descriptor in os.listdir('/dev/fd'):
-    with contextlib.suppress(OSError):
-        probe = socket.socket(fileno=int(descriptor))
-        families.add(probe.family.name)
-        probe.detach()
-families"""
-        assert executor(sockets).output == "{'AF_UNIX'}"
-        assert "sk-host" not in executor("import os; dict(os.environ)").output
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), float("inf"), "30", None, True, 10**400])

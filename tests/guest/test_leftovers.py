@@ -3,10 +3,9 @@
 import os
 import signal
 
-import numpy as np
 import pytest
 
-from smolagents_briq import BriqExecutor, CodeError, ExecutionTimeout, KernelDied
+from smolagents_briq import BriqExecutor, CodeError, ExecutionTimeout, LocalBackend
 from support.helpers import run_as_nobody
 
 PRELUDE = """
@@ -124,17 +123,14 @@ def test_a_blocked_interrupt_is_unblocked(executor):
         executor("time.sleep(60)")
 
 
-def test_none_of_our_imports_come_from_the_working_folder(executor):
-    names = [f"{name}.py" for name in ("fractions", "json", "zmq", "unicodedata", "numpy")]
-    for name in names:
-        executor.upload(b"raise SystemError('shadowed')", name)
-    with pytest.raises(KernelDied):
-        executor("import os; os._exit(1)")
-    executor.send_variables({"array": np.arange(3)})
-    assert executor("final_answer(array.tolist())").output == [0, 1, 2]
-    with pytest.raises(CodeError, match="'語' / 0"):
-        executor("1 + '語' / 0")
-    executor(f"import os\nfor name in {names}: os.remove(name)")
+def test_the_working_folder_on_pythonpath_shadows_nothing_of_ours(unisolated, tmp_path):
+    for name in ("types", "json", "zmq"):
+        (tmp_path / f"{name}.py").write_text("raise SystemError('shadowed')")
+    (tmp_path / "mine.py").write_text("VALUE = 1")
+    # coverage starts before our code, and would import from there itself.
+    backend = LocalBackend(isolation="none", workdir=tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    with BriqExecutor(backend=backend) as executor:
+        assert executor("import mine; mine.VALUE").output == "1"
 
 
 @pytest.mark.parametrize("remake", ["os.mkdir(here)", "pass"])

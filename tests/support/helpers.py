@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import anyio
+import psutil
 import pytest
 from smolagents import CodeAgent
 
@@ -45,6 +46,13 @@ async def until(condition):
     with anyio.fail_after(PATIENCE):
         while not condition():  # noqa: ASYNC110 (threads and processes make it true)
             await anyio.sleep(0.005)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def start_script(source, *arguments, **options):

@@ -1,4 +1,4 @@
-"""`CommandBackend` behind commands that stay on this machine. The `executor` fixture runs the contract on it too."""
+"""`CommandBackend` behind commands that stay on this machine."""
 
 import os
 import re
@@ -27,7 +27,7 @@ from smolagents_briq import (
 from smolagents_briq._backends.command import sandbox
 from smolagents_briq._core import channel
 from support.fake_briq import COVERAGE
-from support.helpers import ROOT, installer_variables, require_isolation, run_script, until, wait_until
+from support.helpers import ROOT, installer_variables, is_alive, require_isolation, run_script, until, wait_until
 
 START_A_DAEMON = "import subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
 
@@ -104,13 +104,6 @@ def test_a_command_that_waits_for_a_password_is_quoted_and_ended(here, tmp_path)
         BriqExecutor(backend=backend, limits=Limits(create_timeout=1.5, cleanup_timeout=2))
     assert "hunter2" not in (tmp_path / "heard").read_text()
     wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())))
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.anyio

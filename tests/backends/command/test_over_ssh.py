@@ -1,15 +1,13 @@
 """`CommandBackend` through a real sshd, whose shell reads the words that we append."""
 
 import os
-import shlex
-import subprocess
 import sys
 
 import psutil
 import pytest
 
 from smolagents_briq import BriqExecutor, CommandBackend, Lifecycle, SetupError, TransportError
-from support.helpers import start_script, wait_until
+from support.helpers import wait_until
 
 SECRET = 'it\'s "$(a secret)"\n; é'
 START_A_DAEMON = "import subprocess; subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
@@ -41,24 +39,6 @@ def test_a_lost_connection_ends_the_sandbox(ssh, tmp_path):
         with pytest.raises(TransportError, match=r"is gone.*'ssh' exited"):
             executor("1")
     wait_until(lambda: not daemon.is_running() and not list((tmp_path / "tmp").iterdir()))
-
-
-def test_a_killed_host_leaves_nothing_even_if_it_has_forked(ssh, tmp_path):
-    script = """
-        import os, shlex, sys
-        from smolagents_briq import BriqExecutor, CommandBackend
-
-        executor = BriqExecutor(backend=CommandBackend(shlex.split(sys.argv[1]), python=sys.executable))
-        daemon = executor(sys.argv[2]).output
-        if not os.fork():
-            print(daemon, flush=True)
-        sys.stdin.read()
-        os._exit(0)
-    """
-    with start_script(script, shlex.join(ssh), START_A_DAEMON, stdin=subprocess.PIPE) as host:
-        daemon = psutil.Process(int(host.stdout.readline()))
-        host.kill()
-        wait_until(lambda: not daemon.is_running() and not list((tmp_path / "tmp").iterdir()))
 
 
 def test_a_refused_login_is_quoted(ssh, tmp_path):

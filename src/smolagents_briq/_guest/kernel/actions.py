@@ -20,6 +20,7 @@ from ..._wire.text import printable
 from ..._wire.values.format import TooLarge
 from . import background, coroutines, tracebacks
 from .answers import Answers, let_answers_through
+from .import_hooks import own_imports
 from .signals import Hooks, interruptible
 from .sources import Sources
 from .streams import Streams
@@ -126,7 +127,7 @@ class Actions:
         try:
             return source, _parse(source, filename)
         except SyntaxError:
-            with suppress(Exception):  # IPython's `!command` and `%magic`, only where it is not Python
+            with suppress(Exception), own_imports():  # IPython's `!command` and `%magic`, where it is not Python
                 transformed = self._shell.transform_cell(source)
                 return transformed, _parse(transformed, filename)
             raise
@@ -150,7 +151,8 @@ def _parse(source: str, filename: str) -> ast.Module:
 def _reply_to(error: BaseException) -> Reply:
     if isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code:
         return Reply("ok")
-    text = tracebacks.describe(error)
+    with own_imports():
+        text = tracebacks.describe(error)
     if isinstance(error, TooLarge):
         return Reply("error", failure="output_limit", name="OutputLimitError", result=text)
     return Reply("error", name=printable(type(error).__name__)[:200], result=text)

@@ -16,6 +16,7 @@ from ..._wire.values.decoder import Decoder
 from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
 from . import background
+from .import_hooks import own_imports
 
 # A function may be sent to a worker process, where this finds nothing and so catches nothing.
 _FIND_ANSWERED = "__import__('builtins').__dict__.get('__answered__', ())"
@@ -69,11 +70,12 @@ class Answers:
 
 
 def encode_for_host(value: object, name: str, allowance: Allowance) -> bytes:
-    data = Encoder(allowance).encode(value, name)
-    try:
-        Decoder(allowance).decode(data)  # what the host would take for an attack is a plain error here
-    except Malformed as error:
-        raise Unsendable(f"{name} cannot leave the sandbox: {error}. Use simpler data.") from None
+    with own_imports():
+        data = Encoder(allowance).encode(value, name)
+        try:
+            Decoder(allowance).decode(data)  # what the host would take for an attack is a plain error here
+        except Malformed as error:
+            raise Unsendable(f"{name} cannot leave the sandbox: {error}. Use simpler data.") from None
     return data
 
 

@@ -26,7 +26,7 @@ def main(work: str, control: str, memory_mb: str) -> None:
         from .requests import Requests
 
         kernel = jupyter.create_kernel(ModuleType("__main__"), str(state / "ipython"))
-    _prepare_for_actions()
+    _prepare_for_actions(work)
     patches.shield_own_modules()
     gc.freeze()
     gc.enable()
@@ -50,11 +50,11 @@ def _hidden(*modules: str) -> Iterator[None]:
         del sys.modules[name]
 
 
-def _prepare_for_actions() -> None:
+def _prepare_for_actions(work: str) -> None:
     sys.argv = [""]
     sys.breakpointhook = lambda *args, **kwargs: None
     background.track_origins()
     cpython.prefer_fork()
-    import_hooks.install()
+    import_hooks.install(work)
     # Python 3.12 says this at a fork, of threads that are ZeroMQ's and not the code's.
     warnings.filterwarnings("ignore", r"This process .* is multi-threaded")

@@ -11,6 +11,7 @@ from typing import Any
 from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
 from ..._wire.values.images import pixel_count
+from .import_hooks import own_imports
 
 
 class Figures:
@@ -29,7 +30,8 @@ class Figures:
             print(bundle.get("text/plain", ""))
             return
         try:
-            self._add(base64.b64decode(picture) if isinstance(picture, str) else picture)
+            with own_imports():
+                self._add(base64.b64decode(picture) if isinstance(picture, str) else picture)
         except (Unsendable, ImportError, OSError) as error:
             print(f"[The figure is not shown. {error}]")
         else:

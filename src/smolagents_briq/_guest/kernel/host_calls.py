@@ -17,6 +17,7 @@ from ..._wire.values.decoder import Decoder
 from ..._wire.values.format import Allowance
 from .. import sockets
 from .answers import encode_for_host
+from .import_hooks import own_imports
 
 
 class HostCalls:
@@ -53,9 +54,10 @@ class HostCalls:
         answer = outcome.result()
         if not isinstance(answer, ToolResult):
             raise KeyboardInterrupt
-        if answer.error:
-            raise exceptions.rebuild(**answer.error)
-        return Decoder(Allowance()).decode(answer.body)
+        with own_imports():
+            if answer.error:
+                raise exceptions.rebuild(**answer.error)
+            return Decoder(Allowance()).decode(answer.body)
 
     def _send_in_turn(self) -> None:
         while True:

@@ -1,13 +1,45 @@
-"""Import hooks that keep libraries from taking an action for a notebook."""
+"""Import hooks, which keep the code's files out of our imports, and libraries from seeing a notebook."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
+
+_thread = threading.local()
+
+
+@contextmanager
+def own_imports() -> Iterator[None]:
+    """Keep a file of the code's, such as `email.py`, from standing in for a module that we import in this block.
+
+    It acts on this thread alone, since the code's other threads may be importing their own files meanwhile.
+    """
+    was_ours, _thread.is_ours = getattr(_thread, "is_ours", False), True
+    try:
+        yield
+    finally:
+        _thread.is_ours = was_ours
+
+
+class OwnFinder:
+    """Stands before `PathFinder`. Within `own_imports`, it searches the import path without the working folder."""
+
+    def __init__(self, work: str) -> None:
+        self._hidden = [work, "", "."]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if path is not None or not getattr(_thread, "is_ours", False):
+            return None
+        spec = PathFinder.find_spec(name, [entry for entry in sys.path if entry not in self._hidden])
+        if spec is None and PathFinder.find_spec(name):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return spec
 
 
 class HiddenPackage:
@@ -55,5 +87,6 @@ class PlotlyLoader(SourceFileLoader):
         module.renderers.default = "sandbox"
 
 
-def install() -> None:
+def install(work: str) -> None:
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), OwnFinder(work))
     sys.meta_path[:0] = [HiddenPackage("ipykernel"), PlotlyFinder()]

@@ -6,8 +6,8 @@ import importlib
 import os
 import socket
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +21,7 @@ from .actions import Actions
 from .answers import Answers
 from .figures import Figures
 from .host_calls import HostCalls
+from .import_hooks import own_imports
 from .jupyter import send_displays
 from .path_files import PathFiles
 from .signals import interruptible
@@ -68,7 +69,7 @@ class Requests:
 
     def _define(self, request: Request) -> Reply:
         args = request.args
-        with interruptible(), _without_imports_from(self._work):
+        with interruptible(), own_imports():
             if request.op == "tools":
                 return Reply("ok", body=dump_json(self._tools.define(args["definitions"])))
             if request.op == "survey":
@@ -86,7 +87,8 @@ class Requests:
         return Reply("ok")
 
     def _execute(self, request: Request) -> Reply:
-        self._variables.restore(request.args["reset"])
+        with own_imports():
+            self._variables.restore(request.args["reset"])
         self._tools.bind(request.args["tools"])
         _return_to_remade_folder(self._work)
         with self._host.open_for(request.id):
@@ -118,22 +120,9 @@ class Requests:
 
     def _import_snapshots(self) -> Any:
         """They need cloudpickle, which is installed only when it is first wanted."""
-        with _without_imports_from(self._work):
+        with own_imports():
             from .snapshots import namespaces
         return namespaces
-
-
-@contextmanager
-def _without_imports_from(work: Path) -> Iterator[None]:
-    """Keep a file of the code's, such as `email.py`, from standing in for a module that we import."""
-    hidden = [(index, entry) for index, entry in enumerate(sys.path) if entry in (str(work), "", ".")]
-    for _, entry in hidden:
-        sys.path.remove(entry)
-    try:
-        yield
-    finally:
-        for index, entry in hidden:
-            sys.path.insert(index, entry)
 
 
 def _return_to_remade_folder(work: Path) -> None:

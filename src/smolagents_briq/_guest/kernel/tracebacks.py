@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 import traceback
-import unicodedata  # noqa: F401 (traceback would import it late, when the working folder could shadow it)
 import weakref
 from collections.abc import Iterable
 from types import CodeType
