@@ -1,5 +1,6 @@
 import datetime as dt
 import sys
+import types
 import zoneinfo
 from contextlib import closing
 from decimal import Decimal
@@ -238,3 +239,10 @@ def test_a_host_without_the_library_says_so(rich, monkeypatch):
 def test_a_variables_name_must_be_text(executor):
     with pytest.raises(ValueError, match="name must be a str"):
         executor.send_variables({1: 2})
+
+
+def test_json_takes_a_record_whose_field_hides_the_method_that_it_calls(executor):
+    executor.send_variables({"order": types.SimpleNamespace(items=[types.SimpleNamespace(items=1)])})
+    for options in ("", "indent=1, sort_keys=True"):  # These choose between json's two encoders.
+        code = f"import json; json.loads(json.dumps(order, {options})), order.items[0].items"
+        assert executor(code).output == "({'items': [{'items': 1}]}, 1)"
