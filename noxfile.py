@@ -88,7 +88,8 @@ def soak(session):
     """Both state machines, unseeded, for over 100,000 steps; and 200 local sandboxes, which must leave nothing."""
     install(session, "test")
     machines = ("tests/core/test_lifecycle_machine.py", "tests/pool/test_pool_machine.py")
-    session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "10"})
+    session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "50"})
+    session.run("pytest", "-n", "2", "tests/core/test_cancel_everywhere.py", env={"SOAK": "1"})
     session.run("pytest", "tests/backends/local/test_nothing_is_left.py", "-k", "many_cycles", env={"SOAK": "1"})
 
 

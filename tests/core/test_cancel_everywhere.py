@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import threading
 import types
 from unittest import mock
@@ -119,7 +120,8 @@ async def test_a_cancelled_action_is_stopped_and_the_next_is_its_own(way, quick_
 @pytest.mark.parametrize(("anyio_backend", "way"), WAYS)
 async def test_a_sample_with_real_kernels(way, backend, cloud):
     children, threads = set(psutil.Process().children()), our_threads()
-    for checkpoint in range(1 + len(way) % 3, 200, 4):
+    stride = 1 if os.environ.get("SOAK") else 7
+    for checkpoint in range(1 + len(way) % stride, 200, stride):
         executor = AsyncBriqExecutor(backend=backend)
         reached = await cancel_at(checkpoint, way, real_life(executor))
         await until(lambda: our_threads() <= threads)

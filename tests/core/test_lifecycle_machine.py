@@ -433,4 +433,4 @@ class ExecutorMachine(OnALoop):
 def test_the_executor_follows_its_model(anyio_backend, quick_retries, caplog, monkeypatch):
     monkeypatch.setattr("smolagents_briq._concurrency.tasks._POLL_SECONDS", 0.005)
     caplog.set_level(logging.INFO, "smolagents_briq")
-    ExecutorMachine.explore(anyio_backend, examples=120)
+    ExecutorMachine.explore(anyio_backend, examples=24)
