@@ -397,6 +397,125 @@ def test_its_own_sockets_work(jail):
     assert run(jail, code) == "hihihihi\n" * 4
 
 
+def test_no_process_of_the_hosts_can_connect_to_its_abstract_names(jail):
+    name = f"\0smolagents-test-{uuid.uuid4().hex}"
+    code = f"""
+        server, nameless = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        server.bind({name!r}); server.listen(); nameless.bind(''); nameless.listen()
+        final_answer([os.fstat(each.fileno()).st_ino for each in (server, nameless)])
+    """
+    inodes = jail(textwrap.dedent(code)).output
+    with socket.socket(socket.AF_UNIX) as client:
+        assert client.connect_ex(name) == errno.ECONNREFUSED
+    # Nor does either listen under another abstract name, which anyone could read from this list.
+    rows = [row.split() for row in Path("/proc/net/unix").read_text(errors="replace").splitlines()[1:]]
+    for address in (row[7] for row in rows if len(row) > 7 and row[6] in map(str, inodes)):
+        with socket.socket(socket.AF_UNIX) as client:
+            assert client.connect_ex("\0" + address[1:]) == errno.ECONNREFUSED
+    attempt = f"socket.socket(socket.AF_UNIX).bind({name!r})"
+    assert errors(jail, f"{attempt}\nserver.close()\n{attempt}") == [errno.EADDRINUSE, None, None]
+
+
+def test_linux_binds_no_abstract_name_for_it(jail):
+    code = """
+        client = socket.socket(socket.AF_UNIX)
+        error_of('client.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)')
+        client.connect_ex('missing')
+        final_answer(client.getsockname())
+    """
+    assert not jail(textwrap.dedent(code)).output or jail.sandbox.isolation == "bubblewrap"
+
+
+def test_its_own_datagram_and_packet_sockets_work(jail, request):
+    kind = request.node.callspec.params["jail"]
+    if kind != "bubblewrap" and int(kind.partition("-")[2] or landlock_abi()) < 9:
+        assert errors(jail, "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)") == [errno.EACCES]
+        return
+    code = """
+        for kind, address in [(socket.SOCK_DGRAM, 'grams'), (socket.SOCK_DGRAM, '\\0grams'), (socket.SOCK_SEQPACKET, 'packets')]:
+            server, client = socket.socket(socket.AF_UNIX, kind), socket.socket(socket.AF_UNIX, kind)
+            server.bind(address)
+            if kind == socket.SOCK_SEQPACKET: server.listen()
+            client.connect(address); client.send(b'one'); client.send(b'two')
+            print((server.accept()[0] if kind == socket.SOCK_SEQPACKET else server).recv(9).decode())
+    """
+    assert run(jail, code) == "one\n" * 3
+
+
+def test_a_signal_does_not_fail_a_call_that_linux_never_interrupts(jail):
+    code = """if True:
+        import os, pickle, signal
+        open('timed', 'w').close()
+        signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        try:
+            for _ in range(300): os.chmod('timed', 0o600); os.utime('timed'); os.link('timed', 'twin'); os.remove('twin')
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        print(os.chmod, os.chmod in os.supports_fd, pickle.loads(pickle.dumps(os.chmod)) is os.chmod)
+        try: os.remove('twin')
+        except OSError as error: print(error.__traceback__.tb_next)
+    """
+    in_a_child = f"subprocess.run([sys.executable, '-c', {code!r}])"
+    assert [jail(code).logs, jail(in_a_child).logs] == ["<built-in function chmod> True True\nNone\n"] * 2
+
+
+def test_a_process_that_is_not_dumpable_works_as_any_other(jail):
+    code = """
+        if not (child := os.fork()):
+            try:
+                c(libc.prctl(4, 0, 0, 0, 0))
+                open('private', 'w').close(); os.chmod('private', 0o600); os.unlink('private')
+                print(open('/etc/passwd').read(7))
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert run(jail, code) == "sandbox\n"
+
+
+def test_an_archive_of_another_owners_files_unpacks(jail):
+    code = """
+        import tarfile
+        with tarfile.open('theirs.tar', 'w') as archive:
+            member = tarfile.TarInfo('theirs'); member.uid = member.gid = 4321; archive.addfile(member)
+        print(subprocess.call(['tar', 'xf', 'theirs.tar']), os.stat('theirs').st_uid == os.getuid())
+    """
+    assert run(jail, code) == "0 True\n"
+
+
+def test_whatever_asks_about_the_machine_gets_an_answer(jail):
+    code = """
+        import psutil, warnings
+        with warnings.catch_warnings():
+            warnings.simplefilter('error')
+            psutil.swap_memory(), psutil.net_io_counters(), psutil.disk_io_counters(), psutil.cpu_freq()
+            print(psutil.cpu_count(logical=False), psutil.virtual_memory().total)
+        print(open('/sys/devices/system/cpu/possible').read(), end='')
+        print(int(open('/sys/fs/cgroup/memory.max').read()) <= 2**31, len(open('/sys/fs/cgroup/cpu.max').read().split()))
+        print(all(line.endswith(':/\\n') for line in open('/proc/self/cgroup')))
+        print('/' in [each.mountpoint for each in psutil.disk_partitions(all=True)], psutil.disk_usage('.').free > 0)
+        subprocess.run('df . > /dev/null && cat /proc/$$/mountinfo > /dev/null && lscpu -p=cpu,core', shell=True, check=True)
+    """
+    assert run(jail, code) == (
+        f"{psutil.cpu_count(logical=False)} {psutil.virtual_memory().total}\n"
+        f"{Path('/sys/devices/system/cpu/possible').read_text()}True 2\nTrue\nTrue True\n"
+        + subprocess.check_output(["lscpu", "-p=cpu,core"], text=True, env={"PATH": os.defpath})
+    )
+    # A program that finds a file of limits expects to read it.
+    names = ["cpu.max", "memory.max", "memory.stat", "cpu/cpu.cfs_quota_us", "memory/memory.limit_in_bytes"]
+    assert errno.EACCES not in errors(jail, "\n".join(f"open('/sys/fs/cgroup/{name}').read()" for name in names))
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
+def test_the_hosts_temporary_folder_does_not_change_what_works(kind, tmp_path, monkeypatch):
+    awkward = tmp_path / ("a folder: " + "long" * 15)
+    awkward.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    with start(kind, workdir=tmp_path) as executor:
+        executor("import multiprocessing; multiprocessing.get_context('fork').Manager().shutdown()")
+        assert os.listdir(awkward) == []
+
+
 def test_its_own_processes_can_be_seen_and_signalled(jail):
     code = """
         import psutil, pty

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,8 @@ from ...._guest.install.environment import BASE_SITES
 from ..interpreter import Interpreter
 
 PROXY_PORT = 3128
+# A socket's path has at most 107 bytes. Our folders take 38 of them, and multiprocessing's names another 32.
+_PLAIN_SHORT_PATH = re.compile(r"[\w/.-]{1,37}", re.ASCII)
 _CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
@@ -56,6 +59,21 @@ class Plan:
         elif bundle := next(filter(os.path.exists, _CA_BUNDLES), None):
             variables["PIP_CERT"] = bundle
         return {**variables, **self.variables}
+
+    def make_folder(self) -> Path:
+        """A new private folder on the host: in its temporary folder, unless programs would trip over that one."""
+        parents = [os.path.realpath(parent) for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
+        return Path(
+            tempfile.mkdtemp(prefix="smolagents-local-", dir=next(filter(self._suits, parents), parents[0]))
+        )
+
+    def _suits(self, parent: str) -> bool:
+        return bool(
+            _PLAIN_SHORT_PATH.fullmatch(parent)
+            and os.access(parent, os.W_OK)
+            and not os.statvfs(parent).f_flag & getattr(os, "ST_NOEXEC", 0)
+            and not any(Path(parent).is_relative_to(folder) for folder in (*self.readable, *self.writable))
+        )
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ _ALLOWED = """
     timerfd_gettime rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend
     sigaltstack restart_syscall
 
-    listen accept accept4 recvfrom recvmsg recvmmsg shutdown getsockname getpeername getsockopt setsockopt
+    listen accept accept4 recvfrom recvmsg recvmmsg shutdown getsockname getpeername getsockopt
 
     fork vfork execve execveat exit exit_group wait4 waitid pidfd_open arch_prctl rseq
     set_tid_address set_robust_list getrlimit setrlimit getrusage getpid getppid gettid getpgrp getpgid getsid
@@ -56,7 +56,7 @@ _ALLOWED_IN_NAMESPACES = """
     ioprio_set sched_setaffinity sched_setattr sched_setparam sched_setscheduler prctl seccomp ptrace kcmp
     process_vm_readv process_vm_writev pidfd_getfd get_robust_list get_thread_area set_thread_area
 
-    socket socketpair bind connect sendto sendmsg sendmmsg
+    socket socketpair bind connect setsockopt sendto sendmsg sendmmsg
 
     shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink
     mq_timedsend mq_timedreceive mq_notify mq_getsetattr

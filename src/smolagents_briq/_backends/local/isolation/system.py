@@ -7,6 +7,7 @@ import mimetypes
 from contextlib import suppress
 from pathlib import Path
 
+from . import cgroups
 from .plan import Plan
 
 # Not all of /usr, because applications live in /usr/src and /usr/local.
@@ -15,6 +16,7 @@ _PROGRAMS = (
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
     *("/usr/local/include", "/usr/local/share/fonts"),
 )
+_HARDWARE = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
 # The parts of /etc that programs cannot do without, and that say nothing about the machine's users or services.
 _SETTINGS = """
     ld.so.cache ld-musl-*.path alternatives fonts os-release debian_version protocols services shells timezone
@@ -26,7 +28,7 @@ _SETTINGS = """
 
 def readable_paths(plan: Plan) -> list[str]:
     """Some of them may not exist."""
-    paths = [*_PROGRAMS, *map(str, mimetypes.knownfiles), *plan.interpreter.paths(), *plan.readable]
+    paths = [*_PROGRAMS, *_HARDWARE, *map(str, mimetypes.knownfiles), *plan.interpreter.paths(), *plan.readable]
     for pattern in _SETTINGS.split():
         paths += glob.glob(f"/etc/{pattern}")
     if plan.network:
@@ -46,4 +48,5 @@ def made_up_files(plan: Plan, home: Path, hostname: str, user: int, group: int) 
         "/etc/passwd": f"sandbox:x:{user}:{group}:Sandbox:{home}:/bin/sh\n",
         "/etc/group": f"sandbox:x:{group}:\n",
         "/etc/gitconfig": "",
+        **cgroups.made_up_files(plan.memory_mb),
     }

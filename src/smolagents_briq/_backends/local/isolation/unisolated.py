@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ class Unisolated:
     max_processes = 0
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
-        root = Path(tempfile.mkdtemp(prefix="smolagents-local-"))
+        root = plan.make_folder()
         argv = [plan.interpreter.executable, str(PACKAGE / "_guest" / "__main__.py"), *plan.arguments]
         folders = {str(Path(path).parent) for path in plan.interpreter.loose_packages.values()}
         variables = replace(plan, network=True).environment(root, folders)

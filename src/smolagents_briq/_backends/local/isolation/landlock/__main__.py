@@ -1,4 +1,4 @@
-"""`python -I -S __main__.py DESCRIPTOR LIBRARY_FOLDER...` runs the warden on the policy in that descriptor."""
+"""`python -I -S __main__.py DESCRIPTOR` runs the warden on the policy in that descriptor."""
 
 import importlib
 import sys
@@ -6,7 +6,6 @@ import types
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path += sys.argv[2:]
     # The real package's __init__ imports smolagents, which takes a second.
     package = sys.modules["_briq"] = types.ModuleType("_briq")
     package.__path__ = [str(Path(__file__).parents[4])]

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from . import libc
-from .call import AT_FDCWD, Call, error
+from .call import AT_FDCWD, Call
+from .libc import error
 from .shared_memory import SharedMemory
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
@@ -22,7 +23,7 @@ class Attributes:
     """Changes the mode, owner, times or length of a file, if it is in one of the guest's writable folders."""
 
     def __init__(self, writable: list[str]) -> None:
-        self._folders = [*writable, SharedMemory.REAL_FOLDER]
+        self._folders = tuple(f"{folder}/" for folder in (*writable, SharedMemory.REAL_FOLDER))
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:
         return {
@@ -38,7 +39,7 @@ class Attributes:
         }
 
     def _set_times(self, call: Call) -> None:
-        times = call.memory(2, _TWO_TIMESPECS).ljust(_TWO_TIMESPECS, b"\xff") if call.arguments[2] else None
+        times = call.memory(2, _TWO_TIMESPECS) if call.arguments[2] else None
         with self._by_both(call, call.integer(3)) if call.arguments[1] else self._by_descriptor(call) as name:
             libc.call("utimensat", AT_FDCWD, os.fsencode(name), times, 0)  # os.utime cannot omit one time.
         call.succeed()
@@ -72,5 +73,10 @@ def _set_mode(call: Call, file: File, index: int) -> None:
 
 def _set_owner(call: Call, file: File, index: int) -> None:
     with file as name:
-        libc.call("chown", os.fsencode(name), call.integer(index), call.integer(index + 1))
+        try:
+            libc.call("chown", os.fsencode(name), call.integer(index), call.integer(index + 1))
+        except OSError as failure:
+            # As root, programs such as tar and `cp -p` fail if they cannot give a file away. It stays ours.
+            if os.getuid() != 0 or failure.errno not in (errno.EPERM, errno.EINVAL):
+                raise
     call.succeed()

@@ -6,52 +6,65 @@ import errno
 import select
 from contextlib import suppress
 
-from seccompy import syscall_nr
-from seccompy.notify import FdFlag, Listener, pidfd_open
-
 from .attributes import Attributes
-from .call import Call
+from .call import Call, wake_on_the_same_cpu
 from .family import Family
 from .opening import Opening
 from .policy import Policy
 from .shared_memory import SharedMemory
 from .sockets import Sockets, TryAgain
 
-_RETRY_MILLISECONDS = 10
+_RETRY_SECONDS = 0.01
 
 
 class Broker:
     """Answers one call at a time. No handler waits for the guest, so none can hold up the others."""
 
-    def __init__(self, policy: Policy, listener: Listener, guest: int) -> None:
+    def __init__(self, policy: Policy, listener: int, guest: int) -> None:
         self._listener = listener
-        self._guest = guest
+        self._is_stopped = False
         self._postponed: list[Call] = []
         family, shared_memory = Family(guest), SharedMemory()
         opening = Opening(policy.made_up_files, family, shared_memory)
-        self._handlers = {}
-        for part in (family, shared_memory, opening, Attributes(policy.writable), Sockets(policy)):
-            for name, handler in part.handlers().items():
-                with suppress(ValueError):  # This architecture does not have the call.
-                    self._handlers[syscall_nr(name)] = handler
-        with suppress(OSError):  # From Linux 6.6, this spares each call two trips through the scheduler.
-            listener.set_flags(FdFlag.SYNC_WAKE_UP)
+        self._handlers = {
+            policy.numbers[name]: handler
+            for part in (family, shared_memory, opening, Attributes(policy.writable), Sockets(policy))
+            for name, handler in part.handlers().items()
+            if name in policy.numbers  # An architecture may lack a call.
+        }
+        wake_on_the_same_cpu(listener)
 
     def serve(self) -> None:
-        """Return when the guest has exited."""
-        poller, guest_exited = select.poll(), pidfd_open(self._guest)
-        poller.register(self._listener, select.POLLIN)
-        poller.register(guest_exited, select.POLLIN)
+        """This needs a thread of its own, since it waits for each call inside the kernel.
+
+        Until a call is received a signal can fail it with EINTR, and waiting there makes that moment shortest.
+        """
         while True:
-            events = dict(poller.poll(_RETRY_MILLISECONDS if self._postponed else None))
-            if guest_exited in events:
+            if self._postponed:
+                self._retry_until_next_call()
+            try:
+                call = Call(self._listener)
+            except (FileNotFoundError, InterruptedError):  # A signal has taken the caller away.
+                call = None
+            if self._is_stopped:
                 return
-            calls, self._postponed = [call for call in self._postponed if call.is_waiting()], []
-            if events.get(self._listener.fileno(), 0) & select.POLLIN:
-                with suppress(OSError):  # A signal has taken the caller away.
-                    calls.append(Call(self._listener, self._listener.recv()))
+            if call:
+                self._answer(call)
+
+    def stop(self) -> None:
+        """Leave every later call unanswered."""
+        self._is_stopped = True
+
+    def _retry_until_next_call(self) -> None:
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        while self._postponed:
+            has_call = poller.poll(_RETRY_SECONDS * 1000)
+            calls, self._postponed = self._postponed, []
             for call in calls:
                 self._answer(call)
+            if has_call:
+                return
 
     def _answer(self, call: Call) -> None:
         try:

@@ -1,59 +1,93 @@
-"""A system call for which one of the guest's threads is waiting."""
+"""A system call for which one of the guest's threads is waiting. seccomp_unotify(2) describes the protocol."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
-import re
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterator
 from contextlib import contextmanager
+from fcntl import ioctl
 
-from seccompy.notify import AddFdFlag, Listener, Notification, RespFlag
+from .libc import error, read_memory
 
 AT_FDCWD = -100
-_PATH_MAX = 4096
-_OWN_PROC_FOLDER = re.compile(r"^/proc/(self|thread-self)(?=/)|^/dev(?=/fd/)")
+_PATH_MAX, _USUAL_PATH = 4096, 256
+_OWN_PROC_FOLDERS = {"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"}
+
+# From linux/seccomp.h. The numbers are the same on x86-64 and arm64.
+_RECEIVE, _SEND, _ID_VALID, _ADD_FD, _SET_FLAGS = 0xC050_2100, 0xC018_2101, 0x4008_2102, 0x4018_2103, 0x4008_2104
+_NOTIFICATION, _RESPONSE, _NEW_FD = struct.Struct("8sI4xi12x6Q"), struct.Struct("8sqiI"), struct.Struct("8s4I")
+_EMPTY_NOTIFICATION = bytes(_NOTIFICATION.size)
+_CONTINUE, _SYNC_WAKE_UP = 1, 1
+_AT_THAT_NUMBER, _AS_THE_RESULT = 1, 2
 
 
-def error(number: int) -> OSError:
-    """A handler raises this to make the call fail."""
-    return OSError(number, os.strerror(number))
+def wake_on_the_same_cpu(listener: int) -> bool:
+    """Spare each call two trips through the scheduler. False before Linux 6.6, which cannot."""
+    try:
+        ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    except OSError as failure:
+        if failure.errno != errno.EINVAL:
+            raise
+        return False
+    return True
 
 
 class Call:
-    """Reads the call's arguments from the thread, and gives it its answer. Every method can raise `OSError`."""
+    """Reads the call's arguments from the thread, and gives it its answer. Every method can raise `OSError`.
 
-    def __init__(self, listener: Listener, notification: Notification) -> None:
-        self.number = notification.nr
-        self.thread = notification.pid
-        self.arguments = notification.args
+    If the thread is killed, a stranger may get its number. So whatever is read by that number is handed over only
+    once the call is known to be still waiting.
+    """
+
+    _id: bytes
+    thread: int
+    number: int
+    arguments: list[int]
+
+    def __init__(self, listener: int) -> None:
+        """Wait for the next call."""
         self._listener = listener
-        self._id = notification.id
+        notification = ioctl(listener, _RECEIVE, _EMPTY_NOTIFICATION)
+        self._id, self.thread, self.number, *self.arguments = _NOTIFICATION.unpack(notification)
+
+    def confirm(self) -> None:
+        """Raise `FileNotFoundError` unless the thread is still waiting."""
+        ioctl(self._listener, _ID_VALID, self._id)
 
     def integer(self, index: int) -> int:
-        return ctypes.c_int(self.arguments[index]).value
+        """An argument of C's type `int`."""
+        value = self.arguments[index] & 0xFFFF_FFFF
+        return value if value < 2**31 else value - 2**32
 
     def memory(self, index: int, size: int) -> bytes:
-        """What that argument points to. It is shorter than `size` if the thread's memory ends there."""
-        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, self.arguments[index])
-        except (OSError, OverflowError):
-            raise error(errno.EFAULT) from None
-        finally:
-            os.close(memory)
+        """What that argument points to."""
+        data = b""
+        while len(data) < size:
+            data += read_memory(self.thread, self.arguments[index] + len(data), size - len(data))
+        self.confirm()
+        return data
 
     def path(self, index: int) -> str:
-        path, terminator, _ = self.memory(index, _PATH_MAX).partition(b"\0")
-        if not terminator:
-            raise error(errno.ENAMETOOLONG)
+        path = self.peek_at_path(index)
+        self.confirm()
         return os.fsdecode(path)
+
+    def peek_at_path(self, index: int) -> bytes:
+        """It is not confirmed, so it may serve only to decide that the call can go ahead."""
+        data = read_memory(self.thread, self.arguments[index], _USUAL_PATH)
+        while (end := data.find(0)) == -1:
+            if len(data) == _PATH_MAX:
+                raise error(errno.ENAMETOOLONG)
+            data += read_memory(self.thread, self.arguments[index] + len(data), _PATH_MAX - len(data))
+        return data[:end]
 
     def status(self, field: str, file: str = "status") -> str:
         """A field from one of the thread's files in /proc."""
         with open(f"/proc/{self.thread}/{file}", "rb") as lines:
             values = [line.partition(b":")[2] for line in lines if line.startswith(f"{field}:".encode())]
+        self.confirm()
         return values[0].strip().decode() if values else ""
 
     def link_to(self, descriptor: int) -> str:
@@ -61,41 +95,43 @@ class Call:
         return f"/proc/{self.thread}/cwd" if descriptor == AT_FDCWD else f"/proc/{self.thread}/fd/{descriptor}"
 
     @contextmanager
-    def file_within(self, folders: Iterable[str], start: int, path: str, follow: bool = True) -> Iterator[str]:
+    def file_within(self, folders: tuple[str, ...], start: int, path: str, follow: bool = True) -> Iterator[str]:
         """Find a file as the thread would, and give a name for it that the thread cannot redirect.
 
-        `start` is the descriptor that a relative path starts from. With an empty path, it is the file itself.
+        Each of `folders` ends in a slash. `start` is the descriptor that a relative path starts from. With an
+        empty path, it is the file itself.
         """
-        if path:
-            path = os.path.join(self.link_to(start), _OWN_PROC_FOLDER.sub(f"/proc/{self.thread}", path))
-            file = os.open(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW)
-        else:
-            file = os.open(self.link_to(start), os.O_PATH)
+        file = os.open(self._locate(start, path), os.O_PATH | os.O_NOFOLLOW if path and not follow else os.O_PATH)
         try:
+            self.confirm()
             name = f"/proc/self/fd/{file}"
-            real = os.readlink(name)
-            if not any(f"{real}/".startswith(f"{folder}/") for folder in folders):
+            if not f"{os.readlink(name)}/".startswith(folders):
                 raise error(errno.EACCES)
             yield name
         finally:
             os.close(file)
 
+    def _locate(self, start: int, path: str) -> str:
+        if not path.startswith("/"):
+            return f"{self.link_to(start)}/{path}" if path else self.link_to(start)
+        for prefix, place in _OWN_PROC_FOLDERS.items():
+            if path.startswith(prefix):
+                return f"/proc/{self.thread}/{place}{path.removeprefix(prefix)}"
+        return path
+
     def proceed(self) -> None:
         """Let the kernel carry the call out. Landlock still applies to it."""
-        self._listener.respond(self._id, flags=RespFlag.CONTINUE)
+        ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, 0, 0, _CONTINUE))
 
     def succeed(self) -> None:
-        self._listener.respond(self._id)
+        self.fail(0)
 
     def fail(self, number: int) -> None:
-        self._listener.respond(self._id, error=number)
+        ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, 0, -number, 0))
 
-    def return_descriptor(self, descriptor: int, flags: int) -> None:
+    def return_descriptor(self, ours: int, flags: int) -> None:
         """Answer with a copy of our descriptor. Of the call's `flags`, only O_CLOEXEC matters here."""
-        self._listener.addfd(self._id, descriptor, flags=AddFdFlag.SEND, newfd_flags=flags & os.O_CLOEXEC)
+        ioctl(self._listener, _ADD_FD, _NEW_FD.pack(self._id, _AS_THE_RESULT, ours, 0, flags & os.O_CLOEXEC))
 
     def replace_descriptor(self, theirs: int, ours: int, flags: int) -> None:
-        self._listener.addfd(self._id, ours, flags=AddFdFlag.SETFD, newfd=theirs, newfd_flags=flags & os.O_CLOEXEC)
-
-    def is_waiting(self) -> bool:
-        return self._listener.valid(self._id)
+        ioctl(self._listener, _ADD_FD, _NEW_FD.pack(self._id, _AT_THAT_NUMBER, ours, theirs, flags & os.O_CLOEXEC))

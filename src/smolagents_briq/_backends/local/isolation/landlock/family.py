@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ....._guest import processes
-from .call import Call, error
+from .call import Call
+from .libc import error
 
 
 class _Process(NamedTuple):
@@ -82,6 +83,7 @@ class Family:
             raise error(errno.EPERM)
         if not self._has_group(group):
             raise error(errno.ESRCH)
+        call.confirm()
         os.killpg(group, call.integer(1))  # We send it, because the caller's group may have changed by now.
         call.succeed()
 

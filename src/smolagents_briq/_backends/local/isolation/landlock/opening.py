@@ -9,17 +9,26 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import libc
-from .call import AT_FDCWD, Call, error
+from .call import AT_FDCWD, Call
 from .family import Family
+from .libc import error
 from .shared_memory import SharedMemory
 
+_SYSTEM_FOLDERS = (b"/proc/", b"/dev/", b"/etc/", b"/sys/")
 _MACHINE_FILE = re.compile(
-    r"/proc/(cpuinfo|filesystems|loadavg|meminfo|stat|uptime|version|vmstat"
-    r"|sys/kernel/(osrelease|pid_max|random/uuid)|sys/vm/(max_map_count|overcommit_memory))"
+    r"/proc/(cpuinfo|diskstats|filesystems|loadavg|meminfo|partitions|stat|uptime|version|vmstat|zoneinfo"
+    r"|sys/kernel/(cap_last_cap|ngroups_max|osrelease|ostype|pid_max|random/uuid|threads-max)"
+    r"|sys/fs/(file-max|nr_open|pipe-max-size)|sys/net/core/somaxconn"
+    r"|sys/vm/(max_map_count|overcommit_memory|overcommit_ratio))"
+    # Programs find that these exist, and then expect to read them. The cgroups below them would name services.
+    r"|/sys/fs/cgroup/([a-z,]+/)?(cpu|cpuacct|cpuset|memory|pids)\.[a-z_.]+"
 )
 _PROCESS_FILE = re.compile(r"/proc/(?P<process>self|thread-self|[0-9]+)(?P<task>/task/[0-9]+)?/(?P<name>[a-z_]+)")
 _COUNTERS = {"stat", "statm", "status"}
-_DETAILS = {"auxv", "children", "cmdline", "comm", "environ", "io", "limits", "maps", "smaps", "smaps_rollup"}
+_DETAILS = {
+    *("auxv", "children", "cmdline", "comm", "environ", "io", "limits", "maps", "numa_maps", "oom_score"),
+    *("oom_score_adj", "schedstat", "smaps", "smaps_rollup"),
+}
 _TERMINAL = re.compile(r"/dev/pts/(?P<index>[0-9]+)")
 
 
@@ -42,11 +51,15 @@ class Opening:
 
     def _open(self, call: Call, start: int, index: int) -> None:
         try:
-            path = call.path(index)
-            if start != AT_FDCWD and not path.startswith("/"):
-                path = os.path.join(os.readlink(call.link_to(start)), path)
+            name = call.peek_at_path(index)
+            if start != AT_FDCWD and not name.startswith(b"/"):
+                name = os.readlink(call.link_to(start).encode()) + b"/" + name
         except OSError:
             return call.proceed()
+        if not name.startswith(_SYSTEM_FOLDERS):
+            return call.proceed()
+        call.confirm()
+        path = "/" + "/".join(part for part in os.fsdecode(name).split("/") if part not in ("", "."))
         flags = call.integer(index + 1)
         file = self._open_ourselves(call, path, flags)
         if file is None:
@@ -63,13 +76,15 @@ class Opening:
             return _open_terminal(call, match["index"], flags)
         if flags & (os.O_WRONLY | os.O_RDWR):
             return None
-        if path in self._made_up_files:
-            file = libc.memory_file(path)
-            os.pwrite(file, os.fsencode(self._made_up_files[path]), 0)
+        match = _PROCESS_FILE.fullmatch(path)
+        text = self._made_up_files.get(f"/proc/self/{match['name']}" if match else path)
+        if text is not None:
+            file = libc.memory_file("made-up")
+            os.pwrite(file, os.fsencode(text), 0)
             return file
         if _MACHINE_FILE.fullmatch(path):
             return os.open(path, os.O_RDONLY)
-        if (match := _PROCESS_FILE.fullmatch(path)) and match["name"] in _COUNTERS | _DETAILS:
+        if match and match["name"] in _COUNTERS | _DETAILS:
             return self._open_process_file(call, match["process"], match["task"] or "", match["name"])
         return None
 

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable
 
 from . import libc
-from .call import Call, error
+from .call import Call
+from .libc import error
 
 _MAX_NAMES = 512  # Each takes one of the warden's descriptors.
 
@@ -26,10 +27,10 @@ class SharedMemory:
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:
         return {
-            "link": lambda call: self._link(call, call.path(0), call.path(1)),
-            "linkat": lambda call: self._link(call, call.path(1), call.path(3)),
-            "unlink": lambda call: self._unlink(call, call.path(0)),
-            "unlinkat": lambda call: self._unlink(call, call.path(1)),
+            "link": lambda call: self._answer(call, self._link, 0, 1),
+            "linkat": lambda call: self._answer(call, self._link, 1, 3),
+            "unlink": lambda call: self._answer(call, self._unlink, 0),
+            "unlinkat": lambda call: self._answer(call, self._unlink, 1),
         }
 
     def holds(self, path: str) -> bool:
@@ -42,19 +43,23 @@ class SharedMemory:
         kept = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND)
         return os.open(f"/proc/self/fd/{self._find(path)}", kept)
 
-    def _link(self, call: Call, old: str, new: str) -> None:
-        if not (self.holds(old) and self.holds(new)):
+    def _answer(self, call: Call, action: Callable[..., None], *indexes: int) -> None:
+        try:
+            is_ours = call.peek_at_path(indexes[0]).startswith(b"/dev/shm/")
+        except OSError:  # The kernel can read what we cannot, or gives the right error.
+            is_ours = False
+        if not is_ours or not all(map(self.holds, paths := [call.path(index) for index in indexes])):
             return call.proceed()
-        self._check_new(new)
-        self._files[new] = os.dup(self._find(old))
+        action(*paths)
         call.succeed()
 
-    def _unlink(self, call: Call, path: str) -> None:
-        if not self.holds(path):
-            return call.proceed()
+    def _link(self, old: str, new: str) -> None:
+        self._check_new(new)
+        self._files[new] = os.dup(self._find(old))
+
+    def _unlink(self, path: str) -> None:
         os.close(self._find(path))
         del self._files[path]
-        call.succeed()
 
     def _find(self, path: str) -> int:
         if path not in self._files:

@@ -1,19 +1,21 @@
-"""The guest's sockets, where Landlock cannot check them: on older kernels, and on the way to the proxy.
+"""The guest's sockets, where Landlock cannot check them.
 
-A new socket is a placeholder that is connected already, so the kernel will connect it nowhere else. When the
-code binds or connects it, the warden does that to a socket of its own, and puts that in the placeholder's place.
+When the code binds or connects a socket, the warden does that to one of its own, and puts that in its place. On
+older kernels, and on the way to the proxy, a new socket is also a placeholder that is connected already, so the
+kernel will connect it nowhere else.
 """
 
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import socket
 import struct
 from collections.abc import Callable
 
-from .call import AT_FDCWD, Call, error
+from .abstract_names import AbstractNames
+from .call import AT_FDCWD, Call
+from .libc import error
 from .policy import Policy
 
 _LOOPBACK = "127.0.0.1"
@@ -30,7 +32,8 @@ class Sockets:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._abstract_prefix = b"\0" + os.urandom(16).hex().encode()
+        self._writable = tuple(f"{folder}/" for folder in policy.writable)
+        self._abstract_names = AbstractNames(policy.root)
         self._proxy_address: tuple[str, int] | None = None
         if policy.proxy is not None:
             with socket.socket(fileno=policy.proxy) as host, socket.create_server((_LOOPBACK, 0)) as listener:
@@ -44,16 +47,22 @@ class Sockets:
         family, address = _read_address(call)
         if family != socket.AF_UNIX:
             return self._use_network(call)
-        with socket.socket(socket.AF_UNIX) as ours:
-            os.chdir(call.link_to(AT_FDCWD))
-            ours.bind(self._unix_name(address))  # The warden's own ruleset keeps this in the writable folders.
-            ours.listen()  # Like a placeholder, a listening socket cannot connect.
+        name = _unix_name(address)
+        with self._new_socket(call) as ours:
+            if _is_path(name) or self._policy.network:
+                os.chdir(call.link_to(AT_FDCWD))
+                os.umask(int(call.status("Umask"), 8))
+                ours.bind(name)  # The warden's own ruleset keeps this in the writable folders.
+            else:
+                self._abstract_names.bind(ours, name)
+            if self._policy.uses_placeholders:
+                ours.listen()  # Like a placeholder, a listening socket cannot connect.
             _substitute(call, ours)
 
     def _connect(self, call: Call) -> None:
         family, address = _read_address(call)
         if family == socket.AF_UNIX:
-            self._connect_unix(call, self._unix_name(address))
+            self._connect_unix(call, _unix_name(address))
         elif family == socket.AF_INET and self._proxy_address:
             if address[:6] != struct.pack("!H", self._policy.proxy_port) + socket.inet_aton(_LOOPBACK):
                 raise error(errno.ECONNREFUSED)
@@ -65,33 +74,53 @@ class Sockets:
             self._use_network(call)
 
     def _connect_unix(self, call: Call, name: bytes) -> None:
-        with socket.socket(socket.AF_UNIX) as ours:
+        if own := self._abstract_names.find(name):
+            self._connect_to(call, own)
+        elif not self._policy.uses_placeholders:
+            call.proceed()
+        elif _is_path(name):
+            with call.file_within(self._writable, AT_FDCWD, os.fsdecode(name)) as path:
+                self._connect_to(call, path)
+        elif self._policy.network:
+            self._connect_to(call, name)
+        else:
+            raise error(errno.ECONNREFUSED)
+
+    def _connect_to(self, call: Call, address: str | bytes) -> None:
+        with self._new_socket(call) as ours:
             ours.setblocking(False)
             try:
-                if name.startswith(b"\0"):
-                    ours.connect(name)
-                else:
-                    with call.file_within(self._policy.writable, AT_FDCWD, os.fsdecode(name)) as path:
-                        ours.connect(path)
+                ours.connect(address)
             except BlockingIOError:
                 if _descriptor_flags(call) & os.O_NONBLOCK:
                     raise
                 raise TryAgain from None
             _substitute(call, ours)
 
+    def _new_socket(self, call: Call) -> socket.socket:
+        """A Unix socket of the same type as the caller's."""
+        link, kind = call.link_to(call.integer(0)), socket.SOCK_STREAM
+        if not self._policy.uses_placeholders and os.getxattr(link, "system.sockprotoname") != b"UNIX-STREAM\0":
+            inode = str(os.stat(link).st_ino).encode()
+            with open("/proc/net/unix", "rb") as table:  # Only this long list tells the other two types apart.
+                is_packets = any(row[4:5] + row[6:7] == [b"0005", inode] for row in map(bytes.split, table))
+            kind = socket.SOCK_SEQPACKET if is_packets else socket.SOCK_DGRAM
+        call.confirm()
+        return socket.socket(socket.AF_UNIX, kind)
+
     def _use_network(self, call: Call) -> None:
         if not self._policy.network:
             raise error(errno.EACCES)
         call.proceed()
 
-    def _unix_name(self, address: bytes) -> bytes:
-        """A path as it is. An abstract name gets a prefix that only this sandbox has, unless it has the network."""
-        if address and not address.startswith(b"\0"):
-            return address.partition(b"\0")[0]
-        name = address or b"\0" + os.urandom(8)  # An empty address asks for any free name.
-        if self._policy.network or name.startswith(self._abstract_prefix):
-            return name
-        return self._abstract_prefix + hashlib.sha256(name).hexdigest().encode()
+
+def _unix_name(address: bytes) -> bytes:
+    """A path ends at a null byte, and an abstract name starts with one."""
+    return address.partition(b"\0")[0] if _is_path(address) else address
+
+
+def _is_path(name: bytes) -> bool:
+    return name[:1] not in (b"", b"\0")
 
 
 def _create_placeholder(call: Call) -> None:

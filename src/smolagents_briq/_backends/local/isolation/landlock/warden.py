@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import signal
 import socket
 import struct
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from landlockpy import Ruleset
-from seccompy import Filter
-from seccompy.notify import Listener
-
 from ....._guest import processes
 from ....._guest.trees import remove_tree
-from . import libc, rulesets, syscalls
+from . import libc
 from .broker import Broker
 from .policy import Policy
+
+_ELSEWHERE = "Install bubblewrap, or use CommandBackend to run the sandbox in a container or a virtual machine."
 
 
 def main(descriptor: int) -> NoReturn:
@@ -41,43 +41,106 @@ def _run(policy: Policy) -> int:
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError("/proc belongs to another PID namespace")
     processes.adopt_orphans()
-    libc.drop_capabilities()
-    rulesets.restrict_warden(policy)
-    ruleset, syscall_filter = rulesets.build_ruleset(policy), syscalls.build_filter(policy)
+    libc.drop_privileges()
+    libc.enforce_ruleset(policy.warden_ruleset, policy.numbers)
     ours, theirs = socket.socketpair()
     guest = os.fork()
     if guest == 0:
-        _become_guest(policy, ruleset, syscall_filter, theirs)
+        _become_guest(policy, theirs)
     theirs.close()
     for stream in (0, 1):  # The host must see the stream end when the guest does.
         os.dup2(2, stream)
     _, descriptors, _, _ = socket.recv_fds(ours, 1, 1)
-    if descriptors:
-        try:
-            os.close(os.open(f"/proc/{guest}/mem", os.O_RDONLY))
-        except PermissionError:
-            raise OSError("a process may not read its child's memory here (kernel.yama.ptrace_scope)") from None
-        Broker(policy, Listener(descriptors[0]), guest).serve()
+    if not descriptors:
+        return _wait_for(guest)
+    _check_memory_is_readable(guest)
+    broker = Broker(policy, descriptors[0], guest)
+    threading.Thread(target=_serve, args=(broker, guest), daemon=True).start()
+    try:
+        return _wait_for(guest)
+    finally:
+        broker.stop()
+
+
+def _wait_for(guest: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(guest, 0)[1])
 
 
-def _become_guest(policy: Policy, ruleset: Ruleset, syscall_filter: Filter, warden: socket.socket) -> NoReturn:
+def _serve(broker: Broker, guest: int) -> None:
+    try:
+        broker.serve()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os.kill(guest, signal.SIGKILL)  # It would wait for an answer for ever.
+
+
+def _check_memory_is_readable(guest: int) -> None:
+    try:
+        libc.read_memory(guest, 0, 1)
+    except OSError as error:
+        if error.errno != errno.EFAULT:  # That is the answer for an address where there is nothing.
+            raise OSError(
+                "a process may not read its child's memory here, because kernel.yama.ptrace_scope is 2 or more, or "
+                f"a container's seccomp profile refuses process_vm_readv. {_ELSEWHERE}"
+            ) from None
+
+
+def _become_guest(policy: Policy, warden: socket.socket) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.chdir(policy.root)
         processes.die_with_parent()
         if policy.proxy is not None:
             os.close(policy.proxy)
-        ruleset.restrict()
-        listener = syscall_filter.load()
-        assert listener is not None
+        _enforce_rules(policy)
+        listener = _load_filter(policy)
         # Until the warden has this, opening a file would wait for ever, and `socket.send_fds` may import a module.
-        warden.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))])
+        warden.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
         os.execve(policy.argv[0], policy.argv, policy.variables)
     except OSError as error:
         print(f"landlock: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(1)
+
+
+def _enforce_rules(policy: Policy) -> None:
+    """Some file systems do not keep to Landlock's rules, and then refuse everything. Only trying shows it."""
+    samples = {path: folder for folder in policy.given for path in _samples(folder) if not _is_refused(path)}
+    libc.enforce_ruleset(policy.guest_ruleset, policy.numbers)
+    for path, folder in samples.items():
+        if _is_refused(path):
+            raise OSError(
+                f"the code would be refused {folder}, because Landlock's rules do not work on its file system. "
+                "That is so for folders that Docker Desktop shares, and for 9p, such as WSL's Windows drives. "
+                "Copy the folder to a Linux file system or a Docker volume, or upload it."
+            )
+
+
+def _samples(folder: str) -> list[str]:
+    """The folder, and the first plain file in it."""
+    with suppress(OSError, StopIteration), os.scandir(folder) as entries:
+        return [folder, next(entry.path for entry in entries if entry.is_file(follow_symlinks=False))]
+    return [folder]
+
+
+def _is_refused(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+    except OSError as error:
+        return error.errno == errno.EACCES
+    return False
+
+
+def _load_filter(policy: Policy) -> int:
+    try:
+        return libc.load_filter(bytes.fromhex(policy.filter_program), policy.filter_flags, policy.numbers)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        raise OSError(
+            "another program already answers this process's system calls, and Linux allows only one. WSL 2 can do "
+            f"so, and so do some container managers and sandboxes. {_ELSEWHERE}"
+        ) from None
 
 
 def _kill_family() -> None:
