@@ -1,6 +1,6 @@
-"""Runs the supervisor behind a command, and cleans up after it however it ends.
+"""Runs the supervisor where no isolation will clean up after it, and does that however it ends.
 
-The current folder is a temporary one that the boot has made for this sandbox alone.
+The current folder is a temporary one that was made for this sandbox alone.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _KILL_SECONDS = 10.0
 
 
-def main(options: str) -> None:
+def main(*arguments: str) -> None:
     root = Path.cwd()
     processes.become_supervisor()
     supervisor = os.fork()
     if not supervisor:
-        server.main("stream", "work", options)
+        server.main(*arguments)
         return
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *details: processes.send_signal([supervisor], signal.SIGKILL))

@@ -128,7 +128,7 @@ def test_a_kill_leaves_the_workdir_as_it_was(isolation, victim, repo, data):
     with start_script(script, isolation, repo, data, stdin=subprocess.PIPE) as host:
         assert host.stdout.readline() == "started\n"
         family = psutil.Process(host.pid).children(recursive=True)
-        supervisor = [each for each in family if "supervisor.server" in each.cmdline()][-1]
+        supervisor = [each for each in family if "stream" in each.cmdline()][-1]
         (host if victim == "host" else supervisor).kill()
         host.stdin.close()
         host.wait()

@@ -51,7 +51,7 @@ def _start(name: str, python: str, files: "dict[str, str]", variables: "dict[str
             os.makedirs(os.path.dirname("guest/" + path), exist_ok=True)
             with open("guest/" + path, "w", encoding="utf-8") as file:
                 file.write(source)
-        command = [executable, root + "/guest/_guest/__main__.py", "watchdog", options]
+        command = [executable, root + "/guest/_guest/__main__.py", "watchdog", "stream", "work", options]
         os.execve(executable, command, {**_environment(root), **variables})
     finally:
         shutil.rmtree(root)

@@ -130,9 +130,10 @@ class LocalSandbox:
             is_workdir=settings.workdir is not None,
             mounts=places,
         )
+        module = "watchdog" if self._isolation.name == "none" else "supervisor.server"
         return Plan(
             interpreter=interpreter,
-            arguments=["supervisor.server", "stream", settings.workdir or "work", json.dumps(asdict(options))],
+            arguments=[module, "stream", settings.workdir or "work", json.dumps(asdict(options))],
             memory_mb=settings.memory_mb,
             variables=settings.variables,
             readable=readable,

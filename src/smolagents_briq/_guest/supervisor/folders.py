@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 
-from ..trees import remove_tree
 from .mount_links import MountLinks
 from .options import Options
 
@@ -13,7 +11,7 @@ from .options import Options
 class Folders:
     """Our own state, a `$HOME` with its `tmp`, and the working folder, kept apart below one root.
 
-    `work` may be an absolute path instead. `remove` deletes only the folders that were made here.
+    `work` may be an absolute path instead.
     `mounts` gives the real path of each of the user's read-only folders, by its name in the working folder.
     """
 
@@ -22,21 +20,11 @@ class Folders:
         self.work = root / work
         self.is_users_own = options.is_workdir
         self.mounts = {name: root / path for name, path in options.mounts.items()}
-        self._root = root
-        self._made: list[Path] = []
         for folder in (self.state, root / "home", root / "tmp", self.work):
-            with suppress(FileExistsError):
-                folder.mkdir()
-                self._made.append(folder)
+            folder.mkdir(exist_ok=True)
         elsewhere = {name: str(path) for name, path in self.mounts.items() if path != self.work / name}
         self._links = MountLinks(self.work, elsewhere) if elsewhere else None
 
     def unlink_mounts(self) -> None:
         if self._links:
             self._links.release()
-
-    def remove(self) -> None:
-        for folder in self._made:
-            remove_tree(folder)
-        with suppress(OSError):  # someone else has put something there
-            self._root.rmdir()

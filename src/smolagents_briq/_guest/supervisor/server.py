@@ -56,9 +56,8 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
             operations.transfers.abandon()  # The working folder may outlive the sandbox.
             ScriptFile(folders.state).remove()
             folders.unlink_mounts()
-            if os.getpid() != 1:  # when process 1 goes, the namespaces take everything with them
+            if sys.platform != "linux":  # Only on Linux can our parent adopt and end the processes that we leave.
                 processes.kill_descendants(os.getpid())
-                folders.remove()
         finally:
             os._exit(0)
 
