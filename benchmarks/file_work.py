@@ -5,8 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from measure import goal, in_turns
-from starts import cpu_seconds
+from measure import cpu_seconds, goal, in_turns
 
 from smolagents_briq import BriqExecutor, LocalBackend
 

@@ -1,14 +1,24 @@
 """Timing in turns, so that each contestant meets the same machine, and printing the result."""
 
+import resource
 import statistics
 import time
 from pathlib import Path
+
+import psutil
 
 
 def timed(function, *args):
     started = time.perf_counter()
     function(*args)
     return time.perf_counter() - started
+
+
+def cpu_seconds():
+    """Of this process and all below it, those that have ended included."""
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    alive = [sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True)]
+    return time.process_time() + ended.ru_utime + ended.ru_stime + sum(alive)
 
 
 def in_turns(title, contestants, rounds, *, burst=1, self_timed=False):

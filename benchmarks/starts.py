@@ -1,15 +1,13 @@
 """The CPU that a start takes, and the time that a new kernel takes after a crash."""
 
 import contextlib
-import resource
 import subprocess
 import sys
 import time
 from functools import partial
 
-import psutil
 from baselines import ours_behind_a_command, raw_kernel
-from measure import goal, in_turns
+from measure import cpu_seconds, goal, in_turns
 
 from smolagents_briq import BriqExecutor, KernelDied, LocalBackend
 
@@ -19,13 +17,6 @@ OPENERS = {
     "Landlock": partial(BriqExecutor, backend=LocalBackend(isolation="landlock")),
     "CommandBackend behind env": ours_behind_a_command,
 }
-
-
-def cpu_seconds():
-    """Of this process and all below it, those that have ended included."""
-    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-    alive = [sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True)]
-    return time.process_time() + ended.ru_utime + ended.ru_stime + sum(alive)
 
 
 def cpu_of_the_import():

@@ -483,6 +483,25 @@ def test_an_archive_of_another_owners_files_unpacks(jail):
     assert run(jail, code) == "0 True\n"
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can use another user's folder")
+def test_a_folder_that_only_roots_powers_open_is_an_error_with_the_remedy(isolation, tmp_path):
+    folder = tmp_path / "theirs"
+    (folder / "inner").mkdir(parents=True)
+    try:
+        os.chown(folder, 4321, 4321)
+    except OSError:
+        pytest.skip("this root has no powers either")
+    folder.chmod(0o755)
+    with pytest.raises(SetupError, match=f"could not write in {folder}.*--user 4321"):
+        BriqExecutor(backend=LocalBackend(isolation=isolation, workdir=folder))
+    folder.chmod(0o750)
+    with pytest.raises(SetupError, match=f"could not read {folder}/inner. {folder} belongs to user 4321"):
+        BriqExecutor(backend=LocalBackend(isolation=isolation, mounts={"data": folder / "inner"}))
+    folder.chmod(0o777)
+    with BriqExecutor(backend=LocalBackend(isolation=isolation, workdir=folder)) as executor:
+        executor("open('written', 'w').close()")
+
+
 def test_whatever_asks_about_the_machine_gets_an_answer(jail):
     code = """
         import psutil, warnings

@@ -49,6 +49,7 @@ class Bubblewrap:
         self._filter = _compile_filter()
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
+        system.check_access(plan)
         descriptors = [descriptor_with(self._filter, files)]
         options = [*self._namespaces, "--seccomp", str(descriptors[0])]
         options += ["--uid", str(self._user), "--gid", str(self._group)]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import glob
 import mimetypes
+import os
 from contextlib import suppress
 from pathlib import Path
 
+from ...._errors import SetupError
 from . import cgroups
 from .plan import Plan
 
@@ -34,6 +36,26 @@ def readable_paths(plan: Plan) -> list[str]:
     if plan.network:
         paths.append("/etc/resolv.conf")
     return list(dict.fromkeys(paths))
+
+
+def check_access(plan: Plan) -> None:
+    """The code has none of root's powers, so it may be shut out of a folder that a host which is root can use."""
+    if os.getuid() != 0:
+        return
+    read = os.R_OK | os.X_OK
+    needs = dict.fromkeys([*plan.readable, *plan.mounts.values()], read) | dict.fromkeys(
+        plan.writable, read | os.W_OK
+    )
+    for folder, need in needs.items():
+        for path, bits in [*((parent, os.X_OK) for parent in Path(folder).parents), (Path(folder), need)]:
+            status = path.stat()
+            shift = 3 if status.st_gid in (os.getgid(), *os.getgroups()) else 0
+            if status.st_uid != 0 and (status.st_mode >> shift) & bits != bits:
+                raise SetupError(
+                    f"The code could not {'write in' if need & os.W_OK else 'read'} {folder}. {path} belongs to "
+                    f"user {status.st_uid}, and the code runs as root without root's powers. Run your program as "
+                    f"that user (in Docker, --user {status.st_uid}), or give the sandbox a copy that root owns."
+                )
 
 
 def made_up_files(plan: Plan, home: Path, hostname: str, user: int, group: int) -> dict[str, str]:

@@ -59,6 +59,7 @@ class Landlock:
         self.max_processes = machine_threads + _MAX_NEW_PROCESSES
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
+        system.check_access(plan)
         folder = plan.make_folder()
         try:
             policy = self._write_policy(plan, folder, files)
