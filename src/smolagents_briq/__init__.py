@@ -25,6 +25,7 @@ from ._errors import (
 )
 from ._executors.public import AsyncBriqExecutor, BriqExecutor
 from ._limits import Limits
+from ._operations.review.changes import Changes
 from ._operations.snapshots import Snapshot
 from ._pool.ledger import PoolStats
 from ._pool.pool import ExecutorPool
@@ -33,6 +34,7 @@ __all__ = [
     "AsyncBriqExecutor",
     "BriqBackend",
     "BriqExecutor",
+    "Changes",
     "CodeError",
     "CommandBackend",
     "Event",

@@ -296,7 +296,7 @@ FORGED = {
     "a surrogate": lambda outside: archive(file("\ud800")),
     "a negative size": lambda outside: archive(file("a", -1), file("b", 1)),
     "too many bytes": lambda outside: archive(file("a", 600), file("b", 600), contents=bytes(1200)),
-    "too many entries": lambda outside: archive(*(file(str(n)) for n in range(100_000))),
+    "too many entries": lambda outside: archive(*(file(str(n)) for n in range(250_000))),
     "too deep": lambda outside: archive(*(folder("/".join("d" * n)) for n in range(1, 200))),
     "a giant manifest": lambda outside: b"\xff" * 8,
     "missing bytes": lambda outside: archive(file("f", 9), contents=b"x"),

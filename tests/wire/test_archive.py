@@ -129,10 +129,10 @@ def test_a_folder_over_a_limit_or_in_flux_is_not_packed(tmp_path, monkeypatch):
         (tmp_path / name).write_text("data")
     found = packing.scan(tmp_path, 8)
     with pytest.raises(packing.CannotPack, match="a shrank"):
-        list(packing.pack(found, lambda path: io.BytesIO(b"d")))
+        list(packing.pack(found, lambda entry: packing.read(entry, io.BytesIO(b"d"))))
     monkeypatch.setattr(packing, "MAX_MANIFEST_BYTES", 20)
     with pytest.raises(packing.CannotPack, match="names of its files"):
-        list(packing.pack(found, lambda path: io.BytesIO(b"data")))
+        list(packing.pack(found, lambda entry: [b"data"]))
     monkeypatch.setattr(packing, "MAX_ENTRIES", 2)
     with pytest.raises(packing.CannotPack, match="more than 2 files"):
         packing.scan(tmp_path, 8)

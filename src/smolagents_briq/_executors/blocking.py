@@ -15,6 +15,7 @@ from .._core.owner import Owned, owner_of
 from .._errors import ExecutorError, raise_with_cleanup
 from .._operations.action import OnOutput
 from .._operations.files import HostPath, SandboxPath, Source
+from .._operations.review.changes import Changes
 from .._operations.snapshots import Snapshot
 from .._wire.parsing import Buffer
 from .executor import Executor
@@ -103,9 +104,13 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         """Install what is missing. Raises `SetupError`, with the installer's words."""
         return self._call(self._executor.install_packages, specs)
 
-    def upload(self, source: Source, path: SandboxPath) -> None:
+    def upload(self, source: Source, path: SandboxPath, gitignore: bool = False) -> None:
         """Write a file or a folder in the working folder. Raises `TypeError` or `ValueError`."""
-        self._call(self._executor.upload, source, path)
+        self._call(self._executor.upload, source, path, gitignore)
+
+    def changes(self, path: SandboxPath) -> Changes:
+        """What the code has changed in the folder that was uploaded to `path`. Raises `ValueError` for another."""
+        return self._call(self._executor.changes, path)
 
     @overload
     def download(self, path: SandboxPath, to: None = None) -> bytes: ...

@@ -20,6 +20,8 @@ from .._core.owner import Owned, SandboxOwner
 from .._limits import Limits, check_seconds
 from .._operations import files, packages, snapshots
 from .._operations.action import Action, OnOutput
+from .._operations.review.baselines import Baselines
+from .._operations.review.changes import Changes
 from .._operations.snapshots import Snapshot
 from .._operations.variables import send_variables
 from .._telemetry import logger as log
@@ -68,6 +70,8 @@ class Executor(Owned):
         self._owner.recorder.events.subscribe(check_callback(on_event))
         self._session = self._owner.session
         self._toolbox = Toolbox(self._owner, backend, host_tools)
+        self._baselines = baselines = Baselines()
+        self._owner.tasks.finished.add_done_callback(lambda _: baselines.close())
         weakref.finalize(self, self._owner.on_executor_collected)
 
     @property
@@ -145,15 +149,25 @@ class Executor(Owned):
         await self._owner.call("install", self._install, wanted)
         return wanted
 
-    async def upload(self, source: files.Source, path: files.SandboxPath) -> None:
+    async def upload(self, source: files.Source, path: files.SandboxPath, gitignore: bool = False) -> None:
         """Write bytes, a binary file, or the file or folder at a `Path`, to `path` in the working folder.
 
-        All of it arrives, or nothing changes. A folder is merged into one that is there.
+        All of it arrives, or nothing changes. A folder is merged into one that is there. With `gitignore`, what
+        git would ignore stays behind, and `.git` goes without its hooks and credentials.
 
         Raises `TypeError` for a `str` source, `ValueError` for a bad path or over `transfer_bytes`, and
         `ExecutionTimeout` after `transfer_timeout`. These, and cancellation, leave the executor ready.
         """
-        await self._owner.call("upload", files.upload, self._session, source, path, content="file")
+        _check_type("gitignore", gitignore, bool)
+        arguments = self._session, self._baselines, source, path, gitignore
+        await self._owner.call("upload", files.upload, *arguments, content="file")
+
+    async def changes(self, path: files.SandboxPath) -> Changes:
+        """What the code has changed in the folder that was uploaded to `path`. Nothing is written on the host.
+
+        Raises `ValueError` for any other path, or as `download` does.
+        """
+        return await self._owner.call("changes", files.changes, self._session, self._baselines, path)
 
     @overload
     async def download(self, path: files.SandboxPath, to: None = None) -> bytes: ...

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -16,11 +18,14 @@ from .._concurrency.threads import in_thread, in_thread_if_large, start_thread, 
 from .._core.session import Session
 from .._errors import ExecutionTimeout, ProtocolError
 from .._wire.archive.format import CHUNK_BYTES, ArchiveReader, Entry
-from .._wire.archive.packing import CannotPack, check_size, pack, scan
+from .._wire.archive.packing import CannotPack, check_size, pack, read, scan
 from .._wire.archive.unpacking import CannotUnpack, Unpacker
 from .._wire.messages import Op, Request
 from .._wire.parsing import Buffer, Malformed, expect, parse_json
 from .._wire.text import is_printable, printable
+from .review.baselines import Baseline, Baselines
+from .review.changes import Changes
+from .review.selection import select_all, select_as_git
 
 T = TypeVar("T")
 Source = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes]
@@ -34,14 +39,49 @@ _CLEANUP_GRACE = 0.25  # how long a download that is cancelled or out of time st
 _undoing: dict[Future[None], Path] = {}
 
 
-async def upload(session: Session, source: Source, path: SandboxPath) -> None:
-    transfer = _Transfer(session, "upload", path)
-    needs_folder = transfer.path == "." or os.fspath(path).endswith("/")
+async def upload(
+    session: Session, baselines: Baselines, source: Source, path: SandboxPath, gitignore: bool
+) -> None:
+    transfer, limits = _Transfer(session, "upload", path), session.limits
+
+    def prepare() -> tuple[list[Entry], Iterator[Buffer], Baseline | None]:
+        root = Path(os.path.expanduser(source)).resolve(strict=True) if isinstance(source, os.PathLike) else None
+        if root and root.is_dir():
+            selection = select_as_git(root, limits) if gitignore else select_all(root, limits)
+            baseline = Baseline(selection, baselines, baselines.by_path.get(transfer.path))
+            chunks = pack(selection.entries, lambda entry: baseline.read_and_note(selection, entry))
+            return selection.entries, chunks, baseline
+        if gitignore:
+            raise CannotPack("gitignore=True is for a folder, and the source is not the Path of one")
+        if transfer.path == "." or os.fspath(path).endswith("/"):
+            raise CannotPack("a file needs a name of its own there, and not only that of a folder")
+        entry, file = _open_source(root or source, limits.transfer_bytes)
+        return [entry], pack([entry], lambda _: read(entry, file())), None
+
     with transfer.recording("upload") as details:
-        entries, chunks = await transfer.on_host(_pack_source, source, session.limits.transfer_bytes, needs_folder)
+        entries, chunks, baseline = await transfer.on_host(prepare)
         while chunk := await transfer.on_host(next, chunks, b""):
             await transfer.request(body=chunk)
+        if baseline:
+            baselines.by_path[transfer.path] = baseline
         details["bytes"] = sum(entry.size for entry in entries)
+
+
+async def changes(session: Session, baselines: Baselines, path: SandboxPath) -> Changes:
+    transfer = _Transfer(session, "download", path, verb="get the changes in")
+    if not (baseline := baselines.by_path.get(transfer.path)):
+        known = ", ".join(map(repr, itertools.islice(baselines.by_path, 10))) or "none"
+        raise ValueError(
+            f"No folder was uploaded to {transfer.path!r}, so there is nothing to compare it with. "
+            f"Give the path that you gave to upload. This executor has: {known}."
+        )
+    with transfer.recording("download") as details:
+        comparison = await transfer.on_host(baseline.compare, session.limits.transfer_bytes)
+        deleted = await transfer.request(len(comparison.question), comparison.question)
+        await transfer.on_host(comparison.feed_deleted, deleted)
+        await transfer.receive(comparison.reader, comparison.feed)
+        details["bytes"] = comparison.reader.size
+        return await transfer.on_host(baseline.gather, await transfer.collect(baseline.review(comparison)))
 
 
 async def download(session: Session, path: SandboxPath) -> bytes:
@@ -89,10 +129,11 @@ async def list_files(session: Session, path: SandboxPath, recursive: bool) -> li
 class _Transfer:
     """The steps of one upload, download or listing, which share one deadline."""
 
-    def __init__(self, session: Session, op: Op, path: SandboxPath) -> None:
+    def __init__(self, session: Session, op: Op, path: SandboxPath, verb: str = "") -> None:
         self.path = _check_path(path)
         self._session = session
         self._op: Op = op
+        self._verb = verb or op
         self.deadline = anyio.current_time() + session.limits.transfer_timeout
         self._has_begun = False
 
@@ -125,7 +166,17 @@ class _Transfer:
         """Do a step that reads or writes the host's disk."""
         with anyio.CancelScope(deadline=self.deadline):
             return await in_thread(function, *args)
-        raise self._timeout("The source could not be read" if self._op == "upload" else "It could not be written")
+        raise self._timeout(
+            "The source could not be read" if self._op == "upload" else "What arrived could not be stored"
+        )
+
+    async def collect(self, items: Iterator[T]) -> list[T]:
+        """The same, for work whose length the sandbox decides. It stops when the transfer is given up."""
+        has_ended = threading.Event()
+        try:
+            return await self.on_host(list, itertools.takewhile(lambda _: not has_ended.is_set(), items))
+        finally:
+            has_ended.set()
 
     @contextmanager
     def recording(self, direction: str) -> Iterator[dict[str, Any]]:
@@ -144,7 +195,7 @@ class _Transfer:
             raise self._refusal(printable(str(error))) from None
 
     def _refusal(self, reason: str) -> ValueError:
-        return ValueError(f"Cannot {self._op} {self.path!r}: {reason}.")
+        return ValueError(f"Cannot {self._verb} {self.path!r}: {reason}.")
 
     def _timeout(self, what: str) -> ExecutionTimeout:
         return ExecutionTimeout(f"{what} in {self._session.limits.transfer_timeout:g} s (transfer_timeout).")
@@ -172,20 +223,17 @@ def _find_destination(to: HostPath) -> Path:
     return destination
 
 
-def _pack_source(source: Source, limit: int, needs_folder: bool) -> tuple[list[Entry], Iterator[Buffer]]:
-    root = Path(os.path.expanduser(source)).resolve(strict=True) if isinstance(source, os.PathLike) else None
-    if needs_folder and not (root and root.is_dir()):
-        raise CannotPack("a file needs a name of its own there, and not only that of a folder")
-    if root:
-        entries = scan(root, limit)
-        if entries[0].kind == "folder" or entries[0].size > _SMALL_BYTES:
-            return entries, pack(entries, lambda path: open(root / path, "rb"))
-        with open(root, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
-            entry, data = entries[0], _read_to_end(file, limit)
+def _open_source(source: Source, limit: int) -> tuple[Entry, Callable[[], IO[bytes]]]:
+    """The entry of a lone file, and a function that opens it."""
+    if isinstance(source, Path):
+        (entry,) = scan(source, limit)
+        if entry.size > _SMALL_BYTES:
+            return entry, lambda: open(source, "rb")
+        with open(source, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
+            data = _read_to_end(file, limit)
     else:
         entry, data = Entry("", "file"), _read_source(source, limit)
-    entries = [entry._replace(size=len(data))]
-    return entries, pack(entries, lambda _: io.BytesIO(data))
+    return entry._replace(size=len(data)), lambda: io.BytesIO(data)
 
 
 def _read_source(source: Any, limit: int) -> bytes:

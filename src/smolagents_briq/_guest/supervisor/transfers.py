@@ -1,12 +1,14 @@
-"""Uploads, downloads and listings. A large archive takes several jobs, each with one chunk."""
+"""Uploads, downloads, comparisons and listings. A large archive takes several jobs, each with one chunk."""
 
 from __future__ import annotations
 
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._wire.archive.packing import pack, scan
+from ..._wire.archive.comparing import Expectation
+from ..._wire.archive.packing import pack, read, scan
 from ..._wire.archive.unpacking import Unpacker
 from ..._wire.messages import Reply, Request, error_reply
 from ..._wire.parsing import Buffer, dump_json
@@ -36,7 +38,7 @@ class Transfers:
                 self._receive(place, request, limits["transfer_bytes"])
                 return Reply("ok")
             if request.op == "download":
-                return Reply("ok", body=self._send(root, place, args, limits["transfer_bytes"]))
+                return Reply("ok", body=self._send(root, place, request, limits["transfer_bytes"]))
             return Reply("ok", body=self._list(root, place, args["recursive"], limits["value_bytes"]))
         except (OSError, ValueError) as error:
             self.abandon()
@@ -60,7 +62,7 @@ class Transfers:
 
     def _receive(self, place: Path, request: Request, limit: int) -> None:
         if not request.args["continues"]:
-            self._incoming = Unpacker(place, limit)
+            self._incoming = Unpacker(place, limit, confines_links=False)  # The code can make any link itself.
         incoming = self._incoming
         if incoming is None:
             raise ValueError(_INTERRUPTED)
@@ -68,16 +70,26 @@ class Transfers:
         if incoming.is_done:
             self.abandon()
 
-    def _send(self, root: Path, place: Path, args: dict[str, Any], limit: int) -> Buffer:
-        if not args["continues"]:
-            source = files.resolve(root, place)
-            if source.is_dir() and not args["allows_folder"]:
-                raise ValueError("it is a folder. Say where to write it, with to=")
-            entries = scan(source, limit, left_out=self._mounts if source == self._work else ())
-            self._outgoing = pack(entries, lambda path: files.open_file(root, source / path))
+    def _send(self, root: Path, place: Path, request: Request, limit: int) -> Buffer:
+        if not request.args["continues"]:
+            self._outgoing = self._replies(root, files.resolve(root, place), request, limit)
         if self._outgoing is None:
             raise ValueError(_INTERRUPTED)
         return next(self._outgoing)
+
+    def _replies(self, root: Path, source: Path, request: Request, limit: int) -> Iterator[Buffer]:
+        """The chunks of an archive. If the request says what the folder held, they bring only what differs."""
+        left_out = self._mounts if source == self._work else ()
+        if request.body:
+            if not stat.S_ISDIR(source.stat().st_mode):
+                raise ValueError("it is no longer a folder")
+            deleted, entries = Expectation.load(request.body).compare(source, limit, left_out)
+            yield dump_json(deleted)
+        elif source.is_dir() and not request.args["allows_folder"]:
+            raise ValueError("it is a folder. Say where to write it, with to=")
+        else:
+            entries = scan(source, limit, left_out)
+        yield from pack(entries, lambda entry: read(entry, files.open_file(root, source / entry.path)))
 
     def _list(self, root: Path, place: Path, is_recursive: bool, limit: int) -> bytes:
         walk = self._paths_below if is_recursive else files.names

@@ -18,10 +18,10 @@ from typing import NamedTuple
 from ..parsing import Buffer, Malformed, dump_json, expect, parse_json
 
 CHUNK_BYTES = 8 * 2**20  # An archive travels in messages of this size, and only the last is shorter.
-MAX_ENTRIES = 100_000
+MAX_ENTRIES = 250_000
 MAX_DEPTH = 100
 MAX_TIME = 2**63 - 1
-MAX_MANIFEST_BYTES = 16 * 2**20
+MAX_MANIFEST_BYTES = 32 * 2**20
 
 _LENGTH = struct.Struct(">Q")
 _IS_WINDOWS = os.name == "nt"
@@ -70,9 +70,13 @@ def stays_inside(link: Entry, folders: Container[str]) -> bool:
 
 
 class ArchiveReader:
-    """Takes an archive in pieces of any size. It raises `Malformed` for one that breaks a rule or a limit."""
+    """Takes an archive in pieces of any size. It raises `Malformed` for one that breaks a rule or a limit.
 
-    def __init__(self, max_bytes: int) -> None:
+    Unless it `confines_links`, a link may have any target.
+    """
+
+    def __init__(self, max_bytes: int, confines_links: bool = True) -> None:
+        self.confines_links = confines_links
         self.entries: list[Entry] = []  # empty until the whole manifest has arrived
         self._max_bytes = max_bytes
         self._head = bytearray()
@@ -100,7 +104,7 @@ class ArchiveReader:
                 raise Malformed("the list of files is too long")
             if len(self._head) >= _LENGTH.size + length:
                 rest, self._head = memoryview(self._head)[_LENGTH.size :], bytearray()
-                self.entries = _parse_manifest(rest[:length], self._max_bytes)
+                self.entries = _parse_manifest(rest[:length], self._max_bytes, self.confines_links)
                 self._unfinished.extend(entry for entry in self.entries if entry.size)
                 return rest[length:]
         return memoryview(b"")
@@ -119,7 +123,7 @@ class ArchiveReader:
             yield entry, part
 
 
-def _parse_manifest(data: Buffer, max_bytes: int) -> list[Entry]:
+def _parse_manifest(data: Buffer, max_bytes: int, confines_links: bool) -> list[Entry]:
     rows = expect(parse_json(data), list)
     if not 0 < len(rows) <= MAX_ENTRIES:
         raise Malformed(f"an archive holds from 1 to {MAX_ENTRIES:,} entries")
@@ -139,7 +143,7 @@ def _parse_manifest(data: Buffer, max_bytes: int) -> list[Entry]:
             raise Malformed(f"{entry.path!r:.100} is not in one of the archive's folders")
         if entry.kind == "folder":
             folders.add(entry.path)
-    if not all(stays_inside(entry, folders) for entry in entries if entry.kind == "link"):
+    if confines_links and not all(stays_inside(entry, folders) for entry in entries if entry.kind == "link"):
         raise Malformed("a link may lead out of the folder")
     return entries
 

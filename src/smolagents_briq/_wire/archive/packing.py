@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -20,7 +21,7 @@ from .format import (
     stays_inside,
 )
 
-_READ_BYTES = 2**20
+READ_BYTES = 2**20
 
 
 class CannotPack(ValueError):
@@ -32,13 +33,8 @@ def scan(root: Path, max_bytes: int, left_out: Collection[str] = ()) -> list[Ent
 
     `left_out` holds names that are skipped at the top of the folder.
     """
-    entries, size = [], 0
-    for entry in _walk(root, "", left_out):
-        entries.append(entry)
-        size += entry.size
-        check_size(size, max_bytes)
-        if len(entries) > MAX_ENTRIES:
-            raise CannotPack(f"it has more than {MAX_ENTRIES:,} files and folders. Take them in parts")
+    found = walk(root, lambda entry: entry.path not in left_out)
+    entries = within_limits((portable(root, entry) for entry in found), max_bytes)
     folders = {entry.path for entry in entries if entry.kind == "folder"}
     for entry in entries:
         if entry.kind == "link" and not stays_inside(entry, folders):
@@ -46,6 +42,66 @@ def scan(root: Path, max_bytes: int, left_out: Collection[str] = ()) -> list[Ent
                 f"the symbolic link {entry.path!r} may lead out of the folder, to {entry.target!r}. "
                 "Remove it, or put a copy in its place"
             )
+    return entries
+
+
+def walk(root: Path, keeps: Callable[[Entry], bool] = lambda entry: True) -> Iterator[Entry]:
+    """The root, and what is kept of the entries below it. A folder is read after it has been given."""
+    pending = [""]
+    while pending:
+        path = pending.pop()
+        try:
+            entry = entry_at(root, path)
+        except FileNotFoundError:
+            if not path:
+                raise
+            continue  # It has been removed since its folder was read.
+        if path and not keeps(entry):
+            continue
+        if path.count("/") >= MAX_DEPTH:
+            raise CannotPack(f"its folders are nested more than {MAX_DEPTH} deep. Flatten them")
+        yield entry
+        if entry.kind == "folder":
+            prefix = f"{path}/" if path else ""
+            pending += [prefix + name for name in sorted(os.listdir(f"{root}/{path}"), reverse=True)]
+
+
+def entry_at(root: Path, path: str) -> Entry:
+    """A socket, a FIFO or a device is of the kind "special", which no archive can hold."""
+    place = f"{root}/{path}" if path else root
+    status = os.lstat(place)
+    mode, time = status.st_mode, max(-MAX_TIME, min(status.st_mtime_ns, MAX_TIME))
+    if stat.S_ISREG(mode):
+        return Entry(path, "executable" if mode & stat.S_IXUSR else "file", status.st_size, "", time)
+    if stat.S_ISLNK(mode) and path:
+        return Entry(path, "link", target=os.readlink(place).replace(os.sep, "/"))
+    return Entry(path, "folder" if stat.S_ISDIR(mode) else "special", time=time)
+
+
+def portable(root: Path, entry: Entry) -> Entry:
+    """An absolute link to a place below the root would mean nothing elsewhere, so it becomes a relative one."""
+    if (
+        entry.target
+        and os.path.isabs(entry.target)
+        and Path(real := os.path.realpath(entry.target)).is_relative_to(root)
+    ):
+        return entry._replace(target=os.path.relpath(real, (root / entry.path).parent).replace(os.sep, "/"))
+    return entry
+
+
+def within_limits(found: Iterable[Entry], max_bytes: int) -> list[Entry]:
+    """Raises `CannotPack` at the first entry that an archive cannot take."""
+    entries, size = [], 0
+    for entry in found:
+        if entry.kind == "special" and entry.path:
+            raise CannotPack(f"{entry.path!r} is not a regular file, a folder or a link. Remove it")
+        if entry.kind == "special":
+            raise CannotPack("it is not a regular file or a folder")
+        entries.append(entry)
+        size += entry.size
+        check_size(size, max_bytes)
+        if len(entries) > MAX_ENTRIES:
+            raise CannotPack(f"it has more than {MAX_ENTRIES:,} files and folders. Take them in parts")
     return entries
 
 
@@ -57,54 +113,24 @@ def check_size(size: int, max_bytes: int) -> None:
         )
 
 
-def pack(entries: list[Entry], open_file: Callable[[str], IO[bytes]]) -> Iterator[Buffer]:
-    """The chunks of the archive. `open_file` is given each file's path in turn. Raises `CannotPack`."""
-    return _in_chunks(_pieces(entries, open_file))
-
-
-def _walk(root: Path, path: str, left_out: Collection[str] = ()) -> Iterator[Entry]:
-    place = os.path.join(root, path) if path else root
-    status = os.lstat(place)
-    time = max(-MAX_TIME, min(status.st_mtime_ns, MAX_TIME))
-    if stat.S_ISREG(status.st_mode):
-        yield Entry(path, "executable" if status.st_mode & stat.S_IXUSR else "file", status.st_size, time=time)
-    elif stat.S_ISLNK(status.st_mode) and path:
-        yield Entry(path, "link", target=_link_target(root, root / path))
-    elif stat.S_ISDIR(status.st_mode):
-        yield Entry(path, "folder", time=time)
-        for name in sorted(set(os.listdir(place)).difference(left_out)):
-            if path.count("/") + 1 >= MAX_DEPTH:
-                raise CannotPack(f"its folders are nested more than {MAX_DEPTH} deep. Flatten them")
-            yield from _walk(root, f"{path}/{name}" if path else name)
-    elif path:
-        raise CannotPack(f"{path!r} is not a regular file, a folder or a link. Remove it")
-    else:
-        raise CannotPack("it is not a regular file or a folder")
-
-
-def _link_target(root: Path, link: Path) -> str:
-    """The link's own text, unless that is an absolute path below the root, which would mean nothing elsewhere."""
-    target = os.readlink(link)
-    if os.path.isabs(target) and Path(real := os.path.realpath(target)).is_relative_to(root):
-        target = os.path.relpath(real, link.parent)
-    return target.replace(os.sep, "/")
-
-
-def _pieces(entries: list[Entry], open_file: Callable[[str], IO[bytes]]) -> Iterator[bytes]:
+def pack(entries: list[Entry], contents: Callable[[Entry], Iterable[bytes]]) -> Iterator[Buffer]:
+    """The chunks of the archive. `contents` is given each file that is not empty, in turn. Raises `CannotPack`."""
     manifest = dump_manifest(entries)
     if len(manifest) > MAX_MANIFEST_BYTES:
         raise CannotPack(f"the names of its files take more than {MAX_MANIFEST_BYTES:,} bytes. Take them in parts")
-    yield manifest
-    for entry in entries:
-        if left := entry.size:
-            with open_file(entry.path) as file:
-                while left and (piece := file.read(min(left, _READ_BYTES))):
-                    left -= len(piece)
-                    yield piece
-            if left:
-                raise CannotPack(
-                    f"{entry.path or 'the file'} shrank while it was read. Try again when it is at rest"
-                )
+    pieces = (piece for entry in entries if entry.size for piece in contents(entry))
+    return _in_chunks(itertools.chain([manifest], pieces))
+
+
+def read(entry: Entry, file: IO[bytes]) -> Iterator[bytes]:
+    """As many bytes as the entry has announced. The file is then closed."""
+    left = entry.size
+    with file:
+        while left and (piece := file.read(min(left, READ_BYTES))):
+            left -= len(piece)
+            yield piece
+    if left:
+        raise CannotPack(f"{entry.path or 'the file'} shrank while it was read. Try again when it is at rest")
 
 
 def _in_chunks(pieces: Iterable[bytes]) -> Iterator[Buffer]:

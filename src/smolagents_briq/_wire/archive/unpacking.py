@@ -28,9 +28,11 @@ class Unpacker:
     With a `file_name`, the destination is a folder either way: a lone file goes into it, under that name.
     """
 
-    def __init__(self, destination: Path, max_bytes: int, *, file_name: str = "") -> None:
+    def __init__(
+        self, destination: Path, max_bytes: int, *, file_name: str = "", confines_links: bool = True
+    ) -> None:
         self.is_done = False
-        self.reader = ArchiveReader(max_bytes)
+        self.reader = ArchiveReader(max_bytes, confines_links)
         self._destination = destination
         self._file_name = file_name
         self._root: Path | None = None  # in the draft
@@ -99,7 +101,8 @@ class Unpacker:
                     undo.callback(folder.rmdir)
             if is_folder(destination):
                 self._merge(root, destination, draft, undo)
-                self._check_links(links)
+                if self.reader.confines_links:
+                    self._check_links(links)
             else:
                 _set_aside(bytecode_of(destination.parent, {destination.name}), draft, undo)
                 keep_permissions(destination, root, stays_executable=True)
