@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from .._concurrency.timer import Timer
 from .._limits import Limits
+from .usage import Usage
 
 PACKAGE = Path(__file__).parent.parent
 GUEST_FOLDERS = ("_guest", "_wire")
@@ -82,6 +83,9 @@ class Sandbox(Protocol):
 
     def take_notice(self) -> str:
         """What the host has refused the code since the last call, in words for the model. It may be empty."""
+
+    def measure(self, usage: Usage) -> Usage:
+        """Correct the guest's figures with what the backend knows. It sends nothing, and works at any time."""
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         """Deliver a message and return its reply; with `boot`, start a supervisor first if none runs.

@@ -8,6 +8,7 @@ import smolagents
 
 from .._limits import Limits
 from .protocol import GUEST_FOLDERS, KERNEL_REQUIREMENTS, PACKAGE, Needs, Record
+from .usage import Usage
 
 
 class RemoteSandbox:
@@ -27,6 +28,9 @@ class RemoteSandbox:
 
     def take_notice(self) -> str:
         return ""
+
+    def measure(self, usage: Usage) -> Usage:
+        return usage
 
 
 @functools.cache

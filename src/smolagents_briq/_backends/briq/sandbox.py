@@ -13,15 +13,19 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
+from concurrent import futures
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from ..._concurrency.threads import start_thread
 from ..._concurrency.timer import Timer
 from ..._errors import ExecutorError, SetupError, TransportError
 from ..._limits import Limits
 from ..._telemetry import logger
 from ..backoff import Backoff
 from ..remote import RemoteSandbox
+from ..usage import Usage
 from .busy_client import destroy_without_queueing
 from .listing import Account
 from .markers import new_name
@@ -41,6 +45,8 @@ from .transport import BriqTransport
 
 _MOST_REPLAYS = 4  # a gateway may fail a few creates in a row by chance
 _KEY_SECONDS = 23 * 3600  # briq forgets a key after a day
+_PRICE_SECONDS = 60  # how old the cost may get before it is worth a request
+_LAST_PRICE_SECONDS = 1.0  # how long a destroy waits for that request
 
 
 class BriqSandbox(RemoteSandbox):
@@ -67,6 +73,8 @@ class BriqSandbox(RemoteSandbox):
         self._key_expiry = math.inf
         self._is_repeat = False  # whether the key has been sent before
         self._knows_receipt = False  # whether briq has answered the key with a sandbox that the SDK rejected
+        self._cost_cents = 0.0
+        self._priced_at = time.monotonic()
         self._replays = 0  # the 5xx answers to the key that no outage explains
 
     @property
@@ -96,6 +104,8 @@ class BriqSandbox(RemoteSandbox):
 
     def destroy(self, timeout: float) -> None:
         backoff = Backoff(timeout)
+        with suppress(RuntimeError):  # Python 3.12 starts no thread from an atexit handler.
+            futures.wait(self._refresh_cost(), _LAST_PRICE_SECONDS)
         while self.may_exist:
             assert self._client is not None
             try:
@@ -110,14 +120,30 @@ class BriqSandbox(RemoteSandbox):
             except Exception as error:
                 if self.may_exist and not (self._may_pass(error) and backoff.wait(retry_after(error))):
                     raise
-        self.handle = None
+        self._cost_cents, self.handle = self._read_cost(), None
         if self._owns_client and self._client is not None:
             client, self._client = self._client, None
             client.close()
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
         assert self.handle is not None
-        return await self._transport.exchange(self.handle, message, timer, max_bytes, boot)
+        reply = await self._transport.exchange(self.handle, message, timer, max_bytes, boot)
+        self._refresh_cost()
+        return reply
+
+    def measure(self, usage: Usage) -> Usage:
+        return replace(usage, cost_cents=self._read_cost())
+
+    def _read_cost(self) -> float:
+        cost = getattr(getattr(self.handle, "info", None), "cost_cents_so_far", None)
+        return max(self._cost_cents, cost or 0)
+
+    def _refresh_cost(self) -> list[futures.Future[Any]]:
+        """Start fetching the status if it is old. If that fails, the older figure stands."""
+        if self.handle is None or time.monotonic() - self._priced_at < _PRICE_SECONDS:
+            return []
+        self._priced_at = time.monotonic()
+        return [start_thread(self.handle.refresh)]
 
     def _may_pass(self, error: Exception) -> bool:
         """Whether the same request may fare better later."""

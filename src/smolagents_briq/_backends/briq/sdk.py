@@ -23,6 +23,7 @@ class SdkSandbox(Protocol):
     """The SDK's `Sandbox`. Every method blocks."""
 
     id: str
+    info: Any  # its status, as last fetched
 
     def exec(self, command: Sequence[str], *, stdin: str | None, timeout: float) -> ExecResult: ...
     def write_file(self, path: str, data: bytes) -> None: ...

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from ..._errors import SetupError
-from ..._limits import Limits, check_count
+from ..._limits import Limits, check_count, check_seconds
 from ..conditions import Conditions
 from ..protocol import check_variables
 from .folders import Folder, check_folders
@@ -28,6 +28,8 @@ class LocalBackend:
     `secret_env` are all of the environment that goes in.
     `workdir` is a host folder in which the code works, and `mounts` puts others there by name, read-only.
     `memory_mb` bounds each process's memory, and `total_memory_mb` that of all the code's processes together.
+    `cpu_seconds` is the CPU time after which a sandbox is ended. `disk_mb` bounds its own folders, by default to
+    `memory_mb`, and if it is given, how much a workdir grows.
     `isolation="auto"` is bubblewrap where that works, and Landlock elsewhere. With `"none"` the code can do
     whatever you can, network included.
 
@@ -45,6 +47,8 @@ class LocalBackend:
         isolation: Literal["auto", "bubblewrap", "landlock", "none"] = "bubblewrap",
         memory_mb: int = 2048,
         total_memory_mb: int | None = None,
+        cpu_seconds: float | None = None,
+        disk_mb: int | None = None,
         workdir: Folder | None = None,
         mounts: Mapping[str, Folder] | None = None,
     ) -> None:
@@ -56,6 +60,12 @@ class LocalBackend:
             total_memory_mb = check_count("total_memory_mb", total_memory_mb)
             if sys.platform != "linux":
                 raise ValueError("total_memory_mb can be enforced only on Linux.")
+        if cpu_seconds is not None:
+            cpu_seconds = check_seconds("cpu_seconds", cpu_seconds)
+        if disk_mb is not None:
+            disk_mb = check_count("disk_mb", disk_mb)
+            if isolation == "none":
+                raise ValueError("With isolation='none' the code can write anywhere, so disk_mb cannot hold.")
         workdir, mounts = check_folders(workdir, mounts)
         plain, self._secret_env = check_variables(env, secret_env)
         self._settings = Settings(
@@ -65,6 +75,8 @@ class LocalBackend:
             install_network=install_network,
             memory_mb=check_count("memory_mb", memory_mb),
             total_memory_mb=total_memory_mb,
+            cpu_seconds=cpu_seconds,
+            disk_mb=disk_mb,
             workdir=workdir,
             mounts=mounts,
             variables=plain | self._secret_env,
@@ -77,6 +89,7 @@ class LocalBackend:
             f"LocalBackend(python={settings.python!r}, network={settings.network}, "
             f"install_network={settings.install_network}, isolation={settings.isolation!r}, "
             f"memory_mb={settings.memory_mb}, total_memory_mb={settings.total_memory_mb}, "
+            f"cpu_seconds={settings.cpu_seconds}, disk_mb={settings.disk_mb}, "
             f"workdir={settings.workdir!r}, mounts={settings.mounts})"
         )
 
@@ -84,12 +97,14 @@ class LocalBackend:
         settings = self._settings
         hosts = settings.network.entries if isinstance(settings.network, Allowlist) else []
         is_open = settings.network is True or settings.isolation == "none"
+        has_own_folder = not settings.workdir and settings.isolation != "none"
         return Conditions(
             network="open" if is_open else "listed" if hosts else "closed",
             hosts=hosts,
             memory_mb=settings.memory_mb,
             total_memory_mb=settings.total_memory_mb,
-            disk_mb=None if settings.workdir or settings.isolation == "none" else settings.memory_mb,
+            disk_mb=settings.disk_mb or (settings.memory_mb if has_own_folder else None),
+            cpu_seconds=settings.cpu_seconds,
             mounts=list(settings.mounts),
             secrets=dict.fromkeys(self._secret_env, ()),
         )

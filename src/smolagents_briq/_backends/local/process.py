@@ -24,7 +24,7 @@ class GuestProcess:
     def __init__(self, isolation: Isolation, plan: Plan, stream: socket.socket) -> None:
         with ExitStack() as files:
             command = isolation.command(plan, files)
-            self._folder = command.folder
+            self.folder = command.folder
             try:
                 self._process = subprocess.Popen(
                     command.argv,
@@ -39,6 +39,7 @@ class GuestProcess:
             except BaseException:
                 self._remove_folder()
                 raise
+        self.pid = self._process.pid
 
     def wait(self, timeout: float) -> int | None:
         """Its exit status, or None if it is still running after `timeout`."""
@@ -68,5 +69,5 @@ class GuestProcess:
         self._remove_folder()
 
     def _remove_folder(self) -> None:
-        if self._folder:
-            remove_tree(self._folder)
+        if self.folder:
+            remove_tree(self.folder)

@@ -18,6 +18,8 @@ from ..._guest.supervisor.options import Options
 from ..._limits import Limits
 from ..protocol import KERNEL_REQUIREMENTS, Needs, Record, ReplyLost
 from ..stream import StreamTransport
+from ..usage import Usage
+from .caps import Caps
 from .folders import confirm_unchanged
 from .interpreter import Interpreter, find_interpreter
 from .isolation.choice import choose_isolation
@@ -59,6 +61,7 @@ class LocalSandbox:
         self._isolation: Isolation
         self._process: GuestProcess | None = None
         self._transport: StreamTransport | None = None
+        self._caps: Caps | None = None
         self._gateway: Gateway | None = None
         self._packages: PackageView | None = None
         self._may_code_run = False
@@ -79,9 +82,12 @@ class LocalSandbox:
         self._transport = StreamTransport(ours)
         with theirs:
             self._process = GuestProcess(self._isolation, plan, theirs)
+        self._caps = Caps(self._process, self._settings, self._transport.close)
         self.handle = LocalHandle(self.label, self._isolation.name)
 
     def destroy(self, timeout: float) -> None:
+        if self._caps:
+            self._caps.stop()
         if self._transport:
             self._transport.close()
         if self._process:
@@ -102,14 +108,27 @@ class LocalSandbox:
         return await self._packages.provide(needs, limits, self._may_code_run) if self._packages else needs
 
     def take_notice(self) -> str:
-        return self._gateway.proxy.take_refusal() if self._gateway else ""
+        refusal = self._gateway.proxy.take_refusal() if self._gateway else ""
+        return f"{refusal} {self._caps.notice if self._caps else ''}".strip()
+
+    def measure(self, usage: Usage) -> Usage:
+        if self._caps is None:
+            return usage
+        meter = self._caps.meter
+        meter.count()
+        return replace(usage, cpu_seconds=meter.cpu_seconds, peak_memory_mb=meter.peak_bytes / 2**20)
 
     async def exchange(self, message: bytes, timer: Timer, max_bytes: int, boot: bool) -> bytearray:
-        assert self._transport is not None
+        assert self._transport is not None and self._caps is not None
         self._may_code_run = True  # No kernel starts before the first message.
+        if self._caps.disk.is_full:  # The last action may have made room, which this one must find.
+            await in_thread(self._caps.disk.recount)
         try:
-            return await self._transport.exchange(message, timer, max_bytes)
+            with self._caps.meter.attending():
+                return await self._transport.exchange(message, timer, max_bytes)
         except OSError:
+            if self._caps.verdict:
+                raise TransportError(f"The sandbox was ended. {self._caps.verdict}") from None
             raise await in_thread(self._explain_silence, boot) from None
 
     def _plan_supervisor(self, interpreter: Interpreter) -> Plan:
@@ -135,6 +154,7 @@ class LocalSandbox:
             interpreter=interpreter,
             arguments=[module, "stream", settings.workdir or "work", json.dumps(asdict(options))],
             memory_mb=settings.memory_mb,
+            disk_mb=settings.disk_mb,
             variables=settings.variables,
             readable=readable,
             writable=writable,

@@ -17,6 +17,8 @@ class Settings:
     install_network: bool
     memory_mb: int
     total_memory_mb: int | None
+    cpu_seconds: float | None
+    disk_mb: int | None
     workdir: str | None
     mounts: dict[str, str]
     variables: dict[str, str] = field(repr=False)

@@ -12,7 +12,6 @@ from .. import processes
 _MIB = 2**20
 _FASTEST_GROWTH = 4096 * _MIB  # Bytes a second. We look again before memory filled at this rate could pass a limit.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
-_CONFIRMATION_DELAY = 0.02
 _KERNEL_MB = 128  # A kernel starts in less than this.
 _IN_USE = (b"RssAnon", b"RssShmem", b"VmSwap")
 _SHARE_IN_USE = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")  # A page that n processes map counts 1/n in each.
@@ -48,10 +47,12 @@ class MemoryWatch:
 
     def _watch(self) -> None:
         while True:
-            usage = {pid: _read_bytes(pid, "status", _IN_USE) for pid in processes.descendants(os.getpid())}
+            usage = {
+                pid: processes.read_bytes(pid, "status", _IN_USE) for pid in processes.descendants(os.getpid())
+            }
             room = self._check("one process", max(usage.values(), default=0), self.memory_mb, "memory_mb")
             if self._total_memory_mb:
-                total = _total(usage, self._total_memory_mb * _MIB)
+                total = processes.total_bytes(usage, self._total_memory_mb * _MIB, _SHARE_IN_USE)
                 room = min(
                     room, self._check("the code's processes", total, self._total_memory_mb, "total_memory_mb")
                 )
@@ -64,33 +65,3 @@ class MemoryWatch:
             self._kills.update(dict.fromkeys(processes.descendants(os.getpid()), reason))
             processes.kill_descendants(os.getpid())
         return limit_mb * _MIB - used
-
-
-def _total(usage: dict[int, int], limit: int) -> int:
-    """The sum of `usage` counts a shared page more than once. The exact sum is slow to read, so it comes last."""
-    if sum(usage.values()) <= limit:
-        return sum(usage.values())
-    shares = {pid: _read_bytes(pid, "smaps_rollup", _SHARE_IN_USE, usage[pid]) for pid in usage}
-    if sum(shares.values()) <= limit:
-        return sum(shares.values())
-    time.sleep(_CONFIRMATION_DELAY)  # Between vfork and exec, a child seems to have a copy of its parent's memory.
-    return sum(min(share, _read_bytes(pid, "smaps_rollup", _SHARE_IN_USE, share)) for pid, share in shares.items())
-
-
-def _read_bytes(pid: int, file: str, fields: tuple[bytes, ...], if_hidden: int = 0) -> int:
-    """The sum of those fields in one of the process's files in /proc, or zero if it has ended."""
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return 0
-    for thread in threads:  # The first one has the answer, unless it has ended.
-        try:
-            with open(f"/proc/{pid}/task/{thread}/{file}", "rb") as lines:
-                rows = [line.partition(b":") for line in lines]
-        except PermissionError:
-            return if_hidden
-        except OSError:
-            continue
-        if sizes := [int(value.split()[0]) * 1024 for name, _, value in rows if name in fields]:
-            return sum(sizes)
-    return 0

@@ -75,7 +75,7 @@ class Bubblewrap:
 
 
 def _mounts(plan: Plan) -> Iterator[str]:
-    size = plan.memory_mb * 2**20
+    size = (plan.disk_mb or plan.memory_mb) * 2**20
     for folder, limit in ((str(_ROOT), size), ("/tmp", size // 4), ("/dev/shm", size // 4)):
         yield from ("--size", str(limit), "--tmpfs", folder)
     binds = dict.fromkeys(system.readable_paths(plan), "--ro-bind-try") | dict.fromkeys(plan.writable, "--bind")

@@ -33,6 +33,7 @@ class Plan:
     interpreter: Interpreter
     arguments: Sequence[str]
     memory_mb: int
+    disk_mb: int | None = None  # the size of the private folder, if not `memory_mb`
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     readable: Sequence[str] = ()
     writable: Sequence[str] = ()

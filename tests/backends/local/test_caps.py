@@ -1,0 +1,128 @@
+"""cpu_seconds and disk_mb. Every load here ends by itself, so a broken cap fails a test and harms nothing."""
+
+import os
+
+import psutil
+import pytest
+
+from smolagents_briq import BriqExecutor, CodeError, ExecutorUnusable, LocalBackend, TransportError
+from smolagents_briq._backends.local import disk
+from support.helpers import is_alive, require_isolation, run_as_nobody, wait_until
+from support.tools import Host
+
+BURN = """
+import os, signal, threading, time
+def burn(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end: pass
+def burn_in_child(seconds):
+    if not (pid := os.fork()):
+        burn(seconds)
+        os._exit(0)
+    return pid
+"""
+FILL = """
+import os, tempfile, time
+def fill(file, megabytes=300):
+    for _ in range(megabytes):
+        os.write(file.fileno(), bytes(2**20))
+        time.sleep(0.002)
+"""
+
+
+def start(isolation, **options):
+    require_isolation(isolation)
+    return BriqExecutor(backend=LocalBackend(isolation=isolation, **options), recover=True, host_tools=["host"])
+
+
+@pytest.mark.parametrize("isolation", ["landlock", "none"])
+def test_a_child_that_burns_cpu_between_actions_is_ended(isolation):
+    earlier = set(psutil.Process().children(recursive=True))
+    with start(isolation, cpu_seconds=4) as executor:
+        executor(BURN + "burn_in_child(20)")
+        family = set(psutil.Process().children(recursive=True)) - earlier
+        wait_until(lambda: not any(is_alive(each.pid) for each in family))
+        with pytest.raises(TransportError, match=r"4 s of CPU time \(cpu_seconds\)"):
+            executor("1")
+        with pytest.raises(ExecutorUnusable, match="cpu_seconds"):
+            executor.list_files()
+
+
+def test_a_busy_loop_is_capped_while_a_thread_is_in_a_host_tool():
+    earlier = set(psutil.Process().children(recursive=True))
+    with start("bubblewrap", cpu_seconds=3) as executor:
+        family = set(psutil.Process().children(recursive=True)) - earlier
+        ended = []
+        wait = Host(lambda _: ended.append(wait_until(lambda: not any(is_alive(each.pid) for each in family))))
+        executor.send_tools({"host": wait})
+        with pytest.raises(TransportError, match="cpu_seconds"):
+            executor(BURN + "threading.Thread(target=host, args=[1]).start(); burn(20)")
+        assert ended
+
+
+@pytest.fixture(scope="module", params=["bubblewrap", "landlock"])
+def small(request):
+    with start(request.param, disk_mb=30) as executor:
+        executor(FILL)
+        yield executor
+
+
+@pytest.mark.parametrize(
+    "file", ["open('big', 'wb')", "open(os.path.expanduser('~/big'), 'wb')", "tempfile.TemporaryFile()"]
+)
+def test_writes_fail_past_disk_mb_and_work_again_once_there_is_room(small, file):
+    with pytest.raises(CodeError, match="OSError") as caught:
+        small(f"file = {file}; fill(file)")
+    assert "disk_mb" in f"{caught.value}{caught.value.logs}" or small.sandbox.isolation == "bubblewrap"
+    assert 25 * 2**20 < int(small("file.tell()").output) < 290 * 2**20
+    small("file.close()\nif isinstance(file.name, str): os.remove(file.name)")
+    assert "disk_mb" not in small("with tempfile.TemporaryFile() as file: fill(file, 5)").logs
+
+
+def test_landlock_bounds_its_folder_by_memory_mb_and_ends_code_that_lifts_the_limit(monkeypatch):
+    monkeypatch.setattr(disk, "_LEAST_MARGIN", 0)
+    with start("landlock", memory_mb=200) as executor:
+        folder = executor(FILL + "final_answer(os.getcwd())").output
+        with pytest.raises(CodeError, match="File too large"):
+            executor("file = open('big', 'wb'); fill(file, 400)")
+        code = """
+import contextlib, resource
+for _ in range(400):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    with contextlib.suppress(OSError): fill(file, 1)
+time.sleep(20)
+"""
+        with pytest.raises(TransportError, match=r"far more than the limit of 200 MiB \(disk_mb\)"):
+            executor(code)
+        wait_until(lambda: not os.path.exists(folder))
+
+
+def test_disk_mb_bounds_how_much_a_workdir_grows(isolation, tmp_path):
+    (tmp_path / "mine").write_bytes(bytes(40 * 2**20))
+    with start(isolation, disk_mb=30, workdir=tmp_path) as executor:
+        executor(FILL + "fill(open('small', 'wb'), 20)")
+        with pytest.raises(CodeError, match="File too large"):
+            executor("fill(open('big', 'wb'))")
+    assert (tmp_path / "mine").stat().st_size == 40 * 2**20
+
+
+def test_a_folder_that_the_code_has_locked_still_counts():
+    require_isolation("landlock")
+    script = f"""
+        from smolagents_briq import BriqExecutor, CodeError, LocalBackend
+        with BriqExecutor(backend=LocalBackend(isolation="landlock", disk_mb=30)) as executor:
+            try:
+                executor({FILL!r} + "os.mkdir('locked', 0o300); fill(open('locked/big', 'wb'))")
+            except CodeError as error:
+                print(error.name)
+    """
+    assert run_as_nobody(script) == "OSError\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cpu_seconds": 0}, {"cpu_seconds": "60"}, {"disk_mb": 1.5}, {"disk_mb": 100, "isolation": "none"}],
+)
+def test_a_bad_cap_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        LocalBackend(**options)
