@@ -6,21 +6,27 @@ only words that need none. They open Python's prompt, and everything else goes i
 
 from __future__ import annotations
 
+import base64
+import functools
 import json
+import marshal
 import os
 import re
 import threading
 import time
 import uuid
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
+from typing import Any
 
 from ..._concurrency.threads import in_thread, start_thread
 from ..._concurrency.timer import Timer
 from ..._errors import ExecutorError, SetupError, TransportError
 from ..._telemetry import logger
 from ..._wire.text import DETAIL_CHARS, clip, redact
-from ..protocol import ReplyLost
+from ..protocol import PACKAGE, ReplyLost
 from ..remote import RemoteSandbox, guest_files
 from ..stream import MAX_BANNER_BYTES, StreamTransport
 from .boot import HAS_TERMINAL, HOST_VARIABLES, READY
@@ -29,6 +35,7 @@ from .process import CommandProcess
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9_/.][A-Za-z0-9_/.+-]*")
 _PROMPT_OPTIONS = ["-I", "-S", "-q", "-i"]
 _PROMPT = ">>> "
+_READY_LINE = re.compile(b"[0-9a-f]{8}" + READY)
 _TICK = 0.05
 _REPORT_SECONDS = 1.0  # kept back from the deadline, so that the caller gets the command's own words
 _EXIT_GRACE = 10.0  # for the command to exit after the guest has
@@ -83,7 +90,7 @@ class CommandSandbox(RemoteSandbox):
             raise SetupError(
                 f"The command {argv[0]!r} could not be run: {error.strerror}. Check that it is installed."
             ) from error
-        self._boot(process, json.dumps(payload).encode(), deadline, abandoned)
+        self._boot(process, payload, deadline, abandoned)
         self._transport = StreamTransport(process.connection)
         start_thread(self._keep_alive, self._transport)
         self.handle = CommandHandle(self.label)
@@ -142,10 +149,12 @@ class CommandSandbox(RemoteSandbox):
         named = {"PATH", *re.findall(r"\w+", " ".join(self._command))}
         return {**os.environ, HOST_VARIABLES: " ".join(os.environ.keys() - named)}
 
-    def _boot(self, process: CommandProcess, payload: bytes, deadline: float, abandoned: threading.Event) -> None:
+    def _boot(
+        self, process: CommandProcess, payload: dict[str, Any], deadline: float, abandoned: threading.Event
+    ) -> None:
         """The payload holds the secrets, so it is sent only once our own script has asked for it."""
         script = Path(__file__).with_name("boot.py").read_text("utf-8")
-        unsent = memoryview(f"exec({script!a}); main({len(payload)})\n".encode())
+        unsent = memoryview(f"exec({script!a}); main()\n".encode())
         output = bytearray()
         process.connection.settimeout(_TICK)
         while unsent or READY not in output:
@@ -172,7 +181,9 @@ class CommandSandbox(RemoteSandbox):
                     "The command gives Python a terminal, which garbles data. Leave out its -t option."
                 )
             if READY in output:
-                unsent = memoryview(payload)
+                can_load_ours = MAGIC_NUMBER.hex().encode() + READY in output
+                data = json.dumps(payload | {"bytecode": _guest_bytecode() if can_load_ours else {}}).encode()
+                unsent = memoryview(len(data).to_bytes(8, "big") + data)
 
     def _no_python(self, failure: str, process: CommandProcess, output: bytearray) -> SetupError:
         return SetupError(
@@ -191,5 +202,13 @@ class CommandSandbox(RemoteSandbox):
 
     def _quote(self, process: CommandProcess, output: bytes | bytearray) -> str:
         """What the command has printed, without Python's prompt or our secrets."""
-        text = (output.replace(READY, b"").decode(errors="replace") + process.read_stderr()).replace(_PROMPT, "")
+        text = (_READY_LINE.sub(b"", output).decode(errors="replace") + process.read_stderr()).replace(_PROMPT, "")
         return clip(redact(text, self._secret_env.values()).strip(), DETAIL_CHARS)
+
+
+@functools.cache
+def _guest_bytecode() -> dict[str, str]:
+    """Each of the guest's files as a .pyc, in base64. Compiling them would be a quarter of each start."""
+    header = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # In PEP 552's terms, an unchecked hash-based pyc.
+    codes = {path: SourceFileLoader("guest", str(PACKAGE / path)).get_code("guest") for path in guest_files()}
+    return {path: base64.b64encode(header + marshal.dumps(code)).decode() for path, code in codes.items()}
