@@ -5,6 +5,7 @@ import json
 import struct
 import sys
 import tarfile
+import threading
 import zlib
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -24,6 +25,8 @@ from smolagents_briq import (
     Lifecycle,
     Limits,
 )
+from smolagents_briq._core.session import Session
+from support import memory_machine
 from support.helpers import local_backend, save_coverage, until
 from support.wheels import make_wheel
 
@@ -390,6 +393,20 @@ slow, x = Slow(), 'saved'
             tasks.cancel_scope.cancel()
         state = (await executor.execute("x")).output, await executor.list_files()
     assert state == (("'later'", ["later"]) if call == "snapshot" else ("'saved'", []))
+
+
+@pytest.mark.anyio
+async def test_a_long_report_is_read_off_the_event_loop(memory_cloud, monkeypatch):
+    skipped = {f"name_{n}": "it is an open file" for n in range(50_000)}
+    monkeypatch.setattr(
+        memory_machine, "NOTHING_MISSING", json.dumps({"missing": skipped, "packages": []}).encode()
+    )
+    readers = set()
+    monkeypatch.setattr(Session, "detail", lambda _, text: readers.add(threading.current_thread()) or text)
+    async with AsyncBriqExecutor(backend=BriqBackend(client=memory_cloud.client())) as executor:
+        saved = await executor.snapshot()
+        assert saved.skipped == await executor.restore(saved) == skipped
+    assert readers and threading.current_thread() not in readers
 
 
 def test_the_first_versions_snapshot_still_opens(target):

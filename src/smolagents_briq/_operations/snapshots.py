@@ -1,19 +1,23 @@
-"""Snapshots on the host's side, where they are opaque bytes with a header."""
+"""Snapshots on the host's side, where they are opaque bytes with a header. That is all that the host reads."""
 
 from __future__ import annotations
 
+import struct
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
 from .._errors import ExecutorError, ProtocolError
-from .._wire import snapshot_header
 from .._wire.messages import Reply, Request
 from .._wire.parsing import Buffer, Malformed, expect, parse_json
 from .._wire.text import printable
 from . import packages
 
+_MAGIC = b"\x89briq-snapshot\r\n"
+_VERSION = 1
+_HEADER = struct.Struct(f">{len(_MAGIC)}sIQI")  # the magic, the version, and the size and CRC-32 of the contents
 _PICKLER = ["", "cloudpickle>=3.1,<4"]
 
 
@@ -30,7 +34,7 @@ class Snapshot:
 async def take(session: Session, installed: list[str]) -> Snapshot:
     limits = session.limits
     needs = await in_thread(packages.needs_of, installed) if installed else []
-    max_size = limits.snapshot_bytes - snapshot_header.SIZE
+    max_size = limits.snapshot_bytes - _HEADER.size
     args = {
         "needs": [_PICKLER],
         "packages": dict(zip(installed, needs, strict=True)),
@@ -44,8 +48,8 @@ async def take(session: Session, installed: list[str]) -> Snapshot:
     report, contents = reply.body[: reply.split], reply.body[reply.split :]
     if len(contents) > max_size or len(report) > limits.value_bytes:
         raise ProtocolError("The sandbox's snapshot is over its size limit.")
-    skipped, _ = _read_report(session, report)
-    return Snapshot(await in_thread_if_large(len(contents), snapshot_header.seal, contents), skipped)
+    skipped, _ = await in_thread_if_large(len(report), _read_report, session, report)
+    return Snapshot(await in_thread_if_large(len(contents), seal, contents), skipped)
 
 
 async def restore(
@@ -59,7 +63,29 @@ async def restore(
     reply = await session.request(request, limits.value_bytes)
     _check(session, reply, "The snapshot was not restored")
     session.must_report_restart = False  # Nothing is missing that the snapshot had.
-    return _read_report(session, reply.body)
+    return await in_thread_if_large(len(reply.body), _read_report, session, reply.body)
+
+
+def seal(contents: Buffer) -> bytes:
+    return b"".join((_HEADER.pack(_MAGIC, _VERSION, len(contents), zlib.crc32(contents)), contents))
+
+
+def unseal(data: Buffer) -> memoryview:
+    """Return the contents, or raise `Malformed` with what is wrong."""
+    view = memoryview(data)
+    if not _MAGIC.startswith(view[: len(_MAGIC)].tobytes()):
+        raise Malformed("it does not begin as a snapshot does")
+    if len(view) < _HEADER.size:
+        raise Malformed("it is cut short")
+    _, version, size, checksum = _HEADER.unpack_from(view)
+    if version > _VERSION:
+        raise Malformed(f"its format is version {version}, which is too new. Upgrade smolagents-briq")
+    contents = view[_HEADER.size :]
+    if len(contents) < size:
+        raise Malformed(f"it is cut short, at {len(view):,} of {_HEADER.size + size:,} bytes")
+    if version != _VERSION or len(contents) > size or zlib.crc32(contents) != checksum:
+        raise Malformed("it is damaged: its header does not match its contents")
+    return contents
 
 
 async def _open(data: object, limit: int) -> Buffer:
@@ -70,7 +96,7 @@ async def _open(data: object, limit: int) -> Buffer:
     if len(view) > limit:
         raise ValueError(f"The snapshot is {len(view):,} bytes, over the limit of {limit:,} (snapshot_bytes).")
     try:
-        return await in_thread_if_large(len(view), snapshot_header.unseal, view)
+        return await in_thread_if_large(len(view), unseal, view)
     except Malformed as error:
         raise ValueError(f"The snapshot was not restored, and nothing has changed: {error}.") from None
 
