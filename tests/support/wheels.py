@@ -1,5 +1,6 @@
 """Small wheels, and a package index on loopback that serves them."""
 
+import inspect
 import zipfile
 from pathlib import Path
 
@@ -18,8 +19,31 @@ def make_wheel(folder, distribution, module, version="1.0", *, source="", metada
     }
     with zipfile.ZipFile(path, "w") as wheel:
         for name, text in contents.items():
-            wheel.writestr(name.replace("INFO", f"{distribution}-{version}.dist-info"), text)
+            member = zipfile.ZipInfo(name.replace("INFO", f"{distribution}-{version}.dist-info"))
+            member.external_attr = (0o100755 if "/scripts/" in name else 0o100644) << 16
+            wheel.writestr(member, text)
     return path
+
+
+def make_project(folder, build="source = Path('mine.py').read_text()", metadata="", files=None):
+    """A project whose build runs `build`, which leaves the source of the module `mine` in `source`.
+
+    The wheel also gets all that is in the folder `src` by then.
+    """
+    files = {
+        "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "build"\nbackend-path = ["."]',
+        "build.py": (
+            f"import os, zipfile\nfrom pathlib import Path\n{inspect.getsource(make_wheel)}\n"
+            f"def build_wheel(folder, *_, **__):\n    {build}\n"
+            "    files = {str(path.relative_to('src')): path.read_text() for path in Path('src').rglob('*.py')}\n"
+            f"    return make_wheel(folder, 'mine', 'mine', metadata={metadata!r}, files=files | {{'mine.py': source}}).name"
+        ),
+        **(files or {}),
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
 
 
 class Index(Site):

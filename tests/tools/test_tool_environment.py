@@ -10,7 +10,7 @@ from os import environ
 import pytest
 from smolagents import tool
 
-from smolagents_briq import BriqBackend, BriqExecutor
+from smolagents_briq import BriqBackend, BriqExecutor, SetupError
 from support.fake_briq import Cloud
 
 
@@ -112,6 +112,16 @@ def test_a_private_package_is_never_fetched_by_name(remote, site):
     remote.install_packages([str(site.index / "secret-1-py3-none-any.whl")])
     remote.send_tools(site.tool("import secret as found"))
     assert remote("version()").output == "'1'"
+
+
+def test_no_distribution_is_guessed_for_a_submodule_or_a_private_one(remote, site):
+    site.install_on_host("inner_sdk", "1", "inner", **FROM_A_PATH)
+    for name, module in [("unknown", "unknown.part"), ("inner_sdk", "inner"), ("inner", "inner")]:
+        site.publish(name, "1", module)
+    with pytest.raises(ValueError, match=r"List the distributions that provide unknown\.part"):
+        remote.send_tools(site.tool("import unknown.part as found"))
+    with pytest.raises(SetupError, match="inner cannot be imported"):
+        remote.install_packages(["inner"])
 
 
 def test_another_version_is_replaced_unless_it_is_chosen_or_in_use(remote, site):

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from .. import processes
@@ -47,7 +48,10 @@ def _install(folder: Path, host_has_gone: threading.Event) -> None:
     environment = Environment(folder / "new")
     environment.take_conflicts()  # Those of the packages so far have been reported.
     installer = Installer(environment, environment.state, request["timeout"], host_has_gone.is_set)
+    copied = _files_in(request["originals"])
     installer.install(request["needs"])
+    for path in _files_in(request["originals"]) - copied:  # The originals lack what a build has left in the copies.
+        path.unlink()
     # pip skips a wheel whose version is installed already, though its contents may have changed.
     if wheels := [
         each for each in request["wheels"] if present.has_distribution(Path(each).name.partition("-")[0])
@@ -59,6 +63,10 @@ def _install(folder: Path, host_has_gone: threading.Event) -> None:
     for script in (environment.root / "bin").iterdir():
         _use_python_on_path(script, environment.python)
     environment.root.rename(folder / "result")
+
+
+def _files_in(folders: Iterable[str]) -> set[Path]:
+    return {path for folder in folders for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def _use_python_on_path(script: Path, python: str) -> None:

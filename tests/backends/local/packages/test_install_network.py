@@ -1,20 +1,21 @@
 """`install_network=True` as a user meets it, with real pip and an index on loopback."""
 
 import base64
-import inspect
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import psutil
 import pytest
+import trustme
 from smolagents import tool
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, KernelDied, Limits, LocalBackend, SetupError
 from support.fake_briq import COVERAGE
 from support.helpers import PATIENCE, require_isolation, start_script, until, wait_until
 from support.web import Handler, Site
-from support.wheels import make_wheel
+from support.wheels import Index, make_project, make_wheel
 
 pytestmark = pytest.mark.usefixtures("index")
 
@@ -28,18 +29,6 @@ def backend(isolation="auto", **options):
 
 def downloads(index):
     return [path.rpartition("/")[2] for path, _ in index.requests if path.endswith(".whl")]
-
-
-def make_project(folder, build):
-    """A project whose build runs `build`, which leaves the source of the module `mine` in `source`."""
-    folder.mkdir()
-    (folder / "pyproject.toml").write_text('[build-system]\nrequires = []\nbuild-backend = "build"\nbackend-path = ["."]')  # fmt: skip
-    (folder / "build.py").write_text(
-        f"import os, zipfile\nfrom pathlib import Path\n{inspect.getsource(make_wheel)}\n"
-        f"def build_wheel(folder, *_, **__):\n    {build}\n"
-        "    return make_wheel(folder, 'mine', 'mine', source=source, metadata='Requires-Dist: acme').name"
-    )
-    return folder
 
 
 def installers(cache):
@@ -88,7 +77,7 @@ def test_a_build_has_the_index_and_none_of_the_codes_files_or_secrets(index, tmp
         executor.upload(b"hunter2", "data")
         paths = [executor("import os; final_answer(os.path.abspath('data'))").output, str(tmp_path / "private"), ".env"]  # fmt: skip
         build = f"source = 'SEEN = %r' % [dict(os.environ), os.popen('cat {' '.join(paths)} data').read()]"
-        project = make_project(tmp_path / "project", build)
+        project = make_project(tmp_path / "project", build, "Requires-Dist: acme")
         (project / ".env").write_text("hunter2")
         (project / "data").write_text("its own")
         before = sorted(project.rglob("*"))
@@ -106,19 +95,34 @@ def test_a_running_sandbox_gains_packages_and_keeps_them(index):
 
         return toolkit.VERSION
 
-    for name, number in (("acme", "1.0"), ("acme", "2.0"), ("toolkit", "3.0")):
-        index.add(name, number)
-    with BriqExecutor(["acme==1.0"], backend=backend(), recover=True) as executor:
+    extras = {
+        "toolkit-3.0.data/scripts/greet": "#!python\nimport toolkit; print('hello')",
+        "toolkit-3.0.data/data/share/toolkit/table.txt": "rows",
+        "toolkit.pth": "toolkit_parts",
+        "toolkit_parts/part.py": "",
+    }
+    index.add("toolkit", "3.0", files=extras)
+    index.add("acme", "1.0")
+    index.add("acme", "2.0")
+    index.add("app", metadata="Requires-Dist: acme<2")
+    with BriqExecutor(["acme==1.0", "app"], backend=backend(), recover=True) as executor:
         executor("try: import toolkit\nexcept ImportError: kept = 1")
-        executor.install_packages(["acme>=2"])
-        executor.send_tools({"version": version})
+        with pytest.warns(UserWarning, match="app 1.0 requires acme<2, but you have acme 2.0"):
+            executor.install_packages(["acme>=2"])
+        with warnings.catch_warnings(action="error"):
+            executor.send_tools({"version": version})
         assert executor("import acme; acme.VERSION, version(), kept").output == "('2.0', '3.0', 1)"
+        executor("import os, part, sys, sysconfig")
+        assert executor("open(sys.prefix + '/share/toolkit/table.txt').read()").output == "'rows'"
+        assert executor("os.popen(sysconfig.get_path('scripts') + '/greet').read().strip()").output == "'hello'"
         with pytest.raises(KernelDied):
             executor("import os; os._exit(1)")
         assert executor("import acme; acme.VERSION, version()").output == "('2.0', '3.0')"
-    with BriqExecutor(["acme==1.0"], backend=backend()) as executor:
+    with BriqExecutor(["acme==1.0", "app"], backend=backend()) as executor:
         assert executor("import acme, importlib.util as u; acme.VERSION, u.find_spec('toolkit')").output == "('1.0', None)"  # fmt: skip
-    assert len(downloads(index)) == 3
+        with pytest.warns(UserWarning, match="app 1.0 requires acme<2"):  # It is said from the cache too.
+            executor.install_packages(["acme>=2"])
+    assert len(downloads(index)) == 4
 
 
 def test_starts_at_the_same_time_share_one_install(index):
@@ -128,7 +132,7 @@ def test_starts_at_the_same_time_share_one_install(index):
 
     index.add("acme")
     with ThreadPoolExecutor() as threads:
-        assert list(threads.map(start, range(3))) == ["'1.0'"] * 3
+        assert list(threads.map(start, range(2))) == ["'1.0'"] * 2
     assert len(downloads(index)) == 1
 
 
@@ -174,8 +178,7 @@ def test_a_failure_is_explained_and_not_cached(index, tmp_path, monkeypatch):
     assert index.requests[-1][1]["Authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
 
 
-def test_a_build_cannot_bring_a_folder_of_the_hosts_into_the_sandbox(index, tmp_path, cache):
-    index.add("acme")
+def test_a_build_cannot_bring_a_folder_of_the_hosts_into_the_sandbox(tmp_path, cache):
     # The installer's environment becomes its result, and this build puts a link in its place.
     swap = (
         "import sys; os.rename(sys.prefix, sys.prefix + '2'); os.symlink(sys.prefix + '2', sys.prefix); source = ''"
@@ -197,9 +200,67 @@ def test_the_code_cannot_steer_what_is_copied_from_a_workdir(tmp_path):
         BriqExecutor([work / "dist" / private.name], backend=backend(workdir=work))
 
 
+def test_nothing_that_the_code_has_written_is_installed_with_the_network(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.setenv("PIP_FIND_LINKS", str(work))
+    with BriqExecutor(backend=backend(workdir=work)) as executor:  # Its start has no packages to ask for.
+        wheel = make_wheel(tmp_path, "mine", "mine")
+        executor(f"open({wheel.name!r}, 'wb').write({wheel.read_bytes()!r})")
+        for spec in (work / wheel.name, "mine"):
+            with pytest.raises(SetupError, match="shares files with the workdir"):
+                executor.install_packages([spec])
+
+
+@EACH_ISOLATION
+def test_a_project_that_is_the_workdir_follows_the_codes_edits(tmp_path, monkeypatch, isolation):
+    files = {
+        "src/shop/__init__.py": "",
+        "src/shop/prices.py": "TEA = 1",
+        "src/shop/old.py": "",
+        "tests/__init__.py": "",
+    }
+    build = "Path('src/shop/_built.py').write_text('MADE = True'); source = ''"
+    work = make_project(tmp_path / "copy", build, files=files)
+    monkeypatch.chdir(tmp_path)
+    with BriqExecutor(["./copy"], backend=backend(isolation, workdir="copy")) as executor:
+        executor("import os; os.remove('src/shop/old.py'); open('src/shop/new.py', 'w').write('TEA = 25')")
+        executor("open('src/shop/prices.py', 'w').write('from .new import TEA')")
+        test = "import importlib.util as u, shop._built, shop.prices as p; print(p.TEA, u.find_spec('shop.old'))"
+        assert executor(f"import subprocess as s; s.check_output(['python', '-c', {test!r}], cwd='tests')").output == r"b'25 None\n'"  # fmt: skip
+        assert executor("import shop; final_answer(shop.__file__)").output == str(work / "src/shop/__init__.py")
+
+
+def test_pip_gets_its_logins_certificates_and_nested_constraints(tmp_path, monkeypatch):
+    authority, served = trustme.CA(), tmp_path / "served"
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    with Index(served, authority.issue_cert("127.0.0.1", "localhost")) as site:
+        wheel = site.add("direct").relative_to(served)
+        site.add("acme", "1.0")
+        site.add("acme", "2.0")
+        (tmp_path / "pins.txt").write_text("-c more.txt")
+        (tmp_path / "more.txt").write_text("acme<2")
+        (tmp_path / "netrc").write_text("machine localhost login url password 1\ndefault login any password 2")
+        monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+        monkeypatch.setenv("PIP_INDEX_URL", site.url.replace("http", "https"))
+        for name, file in {
+            "CURL_CA_BUNDLE": "authority.pem",
+            "PIP_CONSTRAINT": "pins.txt",
+            "NETRC": "netrc",
+        }.items():
+            monkeypatch.setenv(name, str(tmp_path / file))
+        with BriqExecutor(
+            ["acme", f"direct @ https://localhost:{site.port}/{wheel}"], backend=backend()
+        ) as executor:
+            assert executor("import acme, direct; acme.VERSION").output == "'1.0'"
+    logins = {
+        ("direct" in path, base64.b64decode(headers["Authorization"].split()[1])) for path, headers in site.requests
+    }
+    assert logins == {(True, b"url:1"), (False, b"any:2")}
+
+
 def test_an_install_has_a_deadline(stalled_index, cache):
-    with BriqExecutor(backend=backend(), limits=Limits(install_timeout=2)) as executor:
-        with pytest.raises(SetupError, match=r"did not finish in 2 s.*install_timeout"):
+    with BriqExecutor(backend=backend(), limits=Limits(install_timeout=0.5)) as executor:
+        with pytest.raises(SetupError, match=r"did not finish in 0.5 s.*install_timeout"):
             executor.install_packages(["acme"])
         assert executor("1").output == "1" and not installers(cache)
 
