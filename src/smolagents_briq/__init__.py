@@ -23,7 +23,7 @@ from ._errors import (
     SetupError,
     TransportError,
 )
-from ._executors.public import AsyncBriqExecutor, BriqExecutor
+from ._executors.public import AsyncBriqExecutor, BriqExecutor, calling_executor
 from ._limits import Limits
 from ._operations.review.changes import Changes
 from ._operations.snapshots import Snapshot
@@ -55,6 +55,7 @@ __all__ = [
     "Snapshot",
     "TransportError",
     "attach_figures",
+    "calling_executor",
     "run_agent",
     "sandboxed",
     "stop_when_poisoned",

@@ -72,8 +72,11 @@ async def cancel_at(checkpoint, way, coroutine):
         finally:
             is_over = True
 
+    async def run_stepping(call):
+        await stepping(run_call(call), before_suspending)
+
     with (
-        mock.patch.object(Call, "run", lambda call: stepping(run_call(call), before_suspending)),
+        mock.patch.object(Call, "run", run_stepping),
         anyio.CancelScope() as scope,
     ):
         if way == "scope":

@@ -114,6 +114,12 @@ VALUES = {
     "a wide table": empty_frame(10**7),
     "missing columns": empty_frame(1),
 }
+
+
+def calling(arguments, name="host", times=1):
+    return forge(arguments * times, type="Running", calls=[[name, len(arguments)]] * times)
+
+
 REPLIES = {
     **{name: forge(body, status="final") for name, body in VALUES.items()},
     "a wrong id": forge(id=1),
@@ -128,10 +134,14 @@ REPLIES = {
     "a long header": forge(logs="x" * 10**6),
     "a long name": forge(status="error", name="x" * 999),
     "an uncalled-for stop": forge(status="stopped"),
-    "a tool that was not offered": forge(encoded([[], {}]), type="ToolCall", number=1, name="eval"),
-    "a call out of order": forge(encoded([[], {}]), type="ToolCall", number=7, name="host"),
-    "malformed arguments": forge(encoded([[], {1: 2}]), type="ToolCall", number=1, name="host"),
-    "a million lists as arguments": forge(value("[[" + "[]," * 10**6 + "1],{}]")[:2_900_000], type="ToolCall", number=1, name="host"),
+    "a tool that was not offered": calling(encoded([[], {}]), name="eval"),
+    "more calls at once than are allowed": calling(encoded([[], {}]), times=2),
+    "a call in the kernel's own form": forge(encoded([[], {}]), type="ToolCall", number=1, name="host"),
+    "a call that is longer than its message": forge(type="Running", calls=[["host", 1]]),
+    "a call with no size": forge(type="Running", calls=[["host"]]),
+    "a call whose name is not one": calling(encoded([[], {}]), name="\ud800"),
+    "malformed arguments": calling(encoded([[], {1: 2}])),
+    "a million lists as arguments": calling(value("[[" + "[]," * 10**6 + "1],{}]")[:2_900_000]),
     "nothing": printing(""),
     "no header": printing(as_output(b"x")),
     "a header that is a list": printing(as_output(b"[]\n")),
@@ -200,7 +210,7 @@ async def test_a_guest_that_never_finishes_is_neither_awaited_nor_hammered(monke
 
 async def test_a_guest_cannot_gain_time_by_calling_host_tools(memory_cloud, monkeypatch):
     def slow_call(number):
-        forged = forge(encoded([[number], {}]), type="ToolCall", number=number, name="host")
+        forged = calling(encoded([[number], {}]))
         return lambda call, apply: time.sleep(0.1) or forged(call, apply)
 
     calls = []
@@ -222,7 +232,7 @@ async def test_a_guest_cannot_call_past_the_cap(memory_cloud):
     async with AsyncBriqExecutor(client=memory_cloud.client(), host_tools=["host"], limits=limits) as executor:
         await executor.send_tools({"host": Host(calls.append)})
         for n in range(1, 9):
-            memory_cloud.inject("exec", forge(encoded([[n], {}]), type="ToolCall", number=n, name="host"))
+            memory_cloud.inject("exec", calling(encoded([[n], {}])))
         with pytest.raises(ProtocolError):
             await executor.execute("echo 1")
     assert calls == [1, 2, 3]
@@ -235,7 +245,7 @@ async def test_a_guest_cannot_call_past_the_cap(memory_cloud):
         (lambda executor: executor.list_files(), forge(b"{}")),
         (lambda executor: executor.download("f"), forge(bytes(101))),
         (lambda executor: executor.download("f"), forge(status="final")),
-        (lambda executor: executor.download("f"), forge(type="ToolCall", number=1, name="host")),
+        (lambda executor: executor.download("f"), calling(b"")),
         (lambda executor: executor.send_tools({"host": Host(str)}), forge(b"{}")),
     ],
 )
@@ -307,7 +317,7 @@ def test_a_generated_value_is_malformed_or_printable(data):
 
 STATUSES = ["ok", "final", "error", "timeout", "stopped", "skipped", "died", "foreign"]
 KINDS = [{"type": "Running"}, {"type": "ToolCall"}, *({"status": status} for status in STATUSES)]
-FIELDS = ["id", "boot", "name", "failure", "result", "logs", "text", "cursor", "number", "kernel_lost"]
+FIELDS = ["id", "boot", "name", "failure", "result", "logs", "text", "cursor", "calls", "kernel_lost"]
 
 
 @settings(max_examples=100)

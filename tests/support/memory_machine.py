@@ -117,17 +117,34 @@ class MemoryMachine:
             return Reply("died", result="The kernel exited.", kernel_lost=True)
         if word == "spin_then_call":
             self._spin(job)
-            job.call_host(ToolCall("note", body=encoded([[tag], {}])))
+            self._call(job, [tag])
             time.sleep(0.05)  # as the kernel unwinds
             return Reply("stopped")
         if word == "call":
-            answer = job.call_host(ToolCall("note", body=encoded([[tag], {}])))
-            if answer and answer.error:
-                return Reply("error", name="Error", result=answer.error["message"])
-            return Reply("ok", result=Decoder(Allowance()).decode(answer.body)) if answer else Reply("stopped")
+            return self._call(job, tag.split())
         if word == "spin":
             return self._spin(job)
         return Reply("ok", result=tag, logs=tag)
+
+    def _call(self, job, tags):
+        """Call `note` with each tag, as from that many threads, and give the results in the order of the tags."""
+        waiting, results, has_result = list(enumerate(tags)), {}, threading.Event()
+        job.on_result = has_result.set
+        while len(results) < len(tags):
+            while waiting and len(tags) - len(waiting) - len(results) < job.request.args["concurrency"]:
+                number, tag = waiting.pop(0)
+                job.ask_host(ToolCall("note", number, body=encoded([[tag], {}])))
+            if job.is_stopping:
+                return Reply("stopped")
+            has_result.wait(0.002)
+            has_result.clear()
+            results |= {result.number: result for result in job.take_results()}
+        texts = [
+            result.error["message"] if result.error else Decoder(Allowance()).decode(result.body)
+            for _, result in sorted(results.items())
+        ]
+        status = "error" if any(result.error for result in results.values()) else "ok"
+        return Reply(status, result=" ".join(map(str, texts)))
 
     def _spin(self, job):
         deadline = time.monotonic() + job.request.timeout

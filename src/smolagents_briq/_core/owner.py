@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import errno
+import functools
 import warnings
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent import futures
@@ -18,6 +19,7 @@ from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutorUnusable, ProtocolError, SetupError, raise_with_cleanup
 from .._limits import Limits
 from .._telemetry import logger
+from .calls import ServedCall, current_call
 from .lifecycle import Event, Lifecycle, StateMachine
 from .provisioning import Provisioner
 from .recorder import Recorder
@@ -95,17 +97,24 @@ class SandboxOwner:
 
     async def call(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
         """Await `function(*args)` in a child task, in its turn, inside a span with that name and attributes."""
-        self._check_callable()
-        if not self._is_on_loop():
+        if self._is_called_by_own_turn():
             raise ExecutorUnusable(
-                "This executor is unusable outside the event loop that started it, but to close it."
+                "An executor's own host tool or on_output cannot call it, since the action is waiting for them. "
+                "They can interrupt or close it, and a host tool can upload, download and list files."
             )
-        with self._explaining_cancellation():
-            return await self.tasks.run(self._take_turn, name, function, args, attributes)
+        return await self._in_child_task(self._take_turn, name, function, args, attributes)
+
+    async def transfer(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
+        """The same as `call`, but from one of the running action's host tools it goes ahead, beside that action."""
+        served = self._find_served_call()
+        if served is None:
+            return await self.call(name, function, *args, **attributes)
+        perform = functools.partial(self._perform, name, function, args, attributes)
+        return await self._in_child_task(served.transfer, perform)
 
     def call_from_thread(self, call: Call[T]) -> T:
         """Make a call to one of the executor's async methods through the portal, and block until it ends."""
-        self._check_callable()
+        self._check_usable()
         self._refuse_on_loop()
         if self.tasks.portal is None:
             raise self.machine.unusable()
@@ -189,6 +198,28 @@ class SandboxOwner:
         with self._explaining_cancellation():
             setting_up.future.result()
 
+    def _find_served_call(self) -> ServedCall | None:
+        """The host tool call on whose behalf a transfer is being made, if there is one."""
+        calls = self.session.calls
+        if calls is None or not self._is_on_loop():
+            return None
+        if self._is_called_by_own_turn():
+            return served if (served := current_call.get()) in calls.served else None
+        is_from_thread = self.tasks.current_call is not None
+        served = next((each for each in calls.served if each.is_lent and is_from_thread), None)
+        if served:
+            served.is_borrowed = True
+        return served
+
+    async def _in_child_task(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        self._check_usable()
+        if not self._is_on_loop():
+            raise ExecutorUnusable(
+                "This executor is unusable outside the event loop that started it, but to close it."
+            )
+        with self._explaining_cancellation():
+            return await self.tasks.run(function, *args)
+
     async def _take_turn(
         self, name: str, function: Callable[..., Awaitable[T]], args: tuple[Any, ...], attributes: dict[str, str]
     ) -> T:
@@ -202,13 +233,19 @@ class SandboxOwner:
             self._turn = object()
             _enclosing_turns.set((*_enclosing_turns.get(), self._turn))
             try:
-                with self.recorder.span(name, **attributes):
-                    return await function(*args)
-            except ProtocolError as error:
-                self.machine.report(Event.MALFORMED_REPLY, error)
-                raise
+                return await self._perform(name, function, args, attributes)
             finally:
                 self._turn = None
+
+    async def _perform(
+        self, name: str, function: Callable[..., Awaitable[T]], args: tuple[Any, ...], attributes: dict[str, str]
+    ) -> T:
+        try:
+            with self.recorder.span(name, **attributes):
+                return await function(*args)
+        except ProtocolError as error:
+            self.machine.report(Event.MALFORMED_REPLY, error)
+            raise
 
     @contextmanager
     def _explaining_cancellation(self) -> Iterator[None]:
@@ -223,12 +260,7 @@ class SandboxOwner:
                 "cancelled, or was left behind by a fork."
             ) from None
 
-    def _check_callable(self) -> None:
-        if self._is_called_by_own_turn():
-            raise ExecutorUnusable(
-                "An executor's own host tool or on_output cannot call it, except to interrupt or close it: "
-                "the action is waiting for them. A managed agent needs an executor of its own."
-            )
+    def _check_usable(self) -> None:
         if self._setting_up is None or self.machine.cause:
             raise self.machine.unusable() from self.machine.cause
 

@@ -28,7 +28,8 @@ from .._telemetry import logger
 from .._wire.messages import TRANSFERS, Reply, Request
 from .._wire.text import DETAIL_CHARS, clip, redact
 from .._wire.values.format import Allowance
-from .channel import Channel, Follower
+from .calls import Calls, Follower
+from .channel import Channel
 from .lifecycle import Event, Lifecycle, StateMachine
 from .recorder import Recorder
 
@@ -84,6 +85,11 @@ class Session:
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None
 
+    @property
+    def calls(self) -> Calls | None:
+        """The host tool calls of the action that is running, if one is."""
+        return self._channel.calls
+
     async def boot(self, needs: Sequence[list[str]] = ()) -> None:
         """Start a kernel, with the tools and variables that have been sent. Raises `SetupError`."""
         args = {
@@ -135,6 +141,8 @@ class Session:
 
     async def request(self, request: Request, max_body: int = _REPORT_BYTES) -> Reply:
         """Run a job that is safe to repeat, within its timeout. The reply is `ok` or `error`."""
+        if self.calls:  # Only a host tool's transfer gets here during an action.
+            return await self._run_errand(self.calls, request, max_body)
         # A second try at a snapshot would save the new kernel, and pass that off as the state that was lost.
         attempts = 2 if self.recover and request.op != "snapshot" else 1
         for _ in range(attempts):
@@ -223,6 +231,13 @@ class Session:
             if request.op not in TRANSFERS and self._machine.state is Lifecycle.READY:
                 self._stopping = self._tasks.start(self._stop, request)
             raise
+
+    async def _run_errand(self, calls: Calls, request: Request, max_body: int) -> Reply:
+        with anyio.move_on_after(request.timeout), self._reporting_transport_errors():
+            return await calls.send_errand(request, max_body)
+        raise ExecutionTimeout(
+            f"The call was given up after {self.limits.transfer_timeout:g} s (transfer_timeout)."
+        )
 
     async def _stop(self, request: Request) -> Reply:
         try:

@@ -17,7 +17,7 @@ from .._concurrency.threads import in_thread
 from .._core.events import OnEvent, check_callback
 from .._core.lifecycle import Lifecycle
 from .._core.owner import Owned, SandboxOwner
-from .._limits import Limits, check_seconds
+from .._limits import Limits, check_count, check_seconds
 from .._operations import files, packages, snapshots
 from .._operations.action import Action, OnOutput
 from .._operations.review.baselines import Baselines
@@ -45,6 +45,7 @@ class Executor(Owned):
         execution_timeout: float = 30,
         recover: bool = False,
         host_tools: Iterable[object] = (),
+        host_tool_concurrency: int = 1,
         rich_values: bool = False,
         on_output: OnOutput | None = None,
         on_event: OnEvent | None = None,
@@ -54,6 +55,7 @@ class Executor(Owned):
         _check_type("recover", recover, bool)
         _check_type("rich_values", rich_values, bool)
         _check_type("limits", limits, Limits)
+        host_tool_concurrency = check_count("host_tool_concurrency", host_tool_concurrency)
         if logger is not None and not hasattr(logger, "log_error"):
             raise TypeError(f"logger must be a smolagents AgentLogger, not {logger!r}")
         self.execution_timeout = execution_timeout
@@ -69,7 +71,7 @@ class Executor(Owned):
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
         self._owner.recorder.events.subscribe(check_callback(on_event))
         self._session = self._owner.session
-        self._toolbox = Toolbox(self._owner, backend, host_tools)
+        self._toolbox = Toolbox(self._owner, backend, host_tools, host_tool_concurrency)
         self._baselines = baselines = Baselines()
         self._owner.tasks.finished.add_done_callback(lambda _: baselines.close())
         weakref.finalize(self, self._owner.on_executor_collected)
@@ -160,7 +162,7 @@ class Executor(Owned):
         """
         _check_type("gitignore", gitignore, bool)
         arguments = self._session, self._baselines, source, path, gitignore
-        await self._owner.call("upload", files.upload, *arguments, content="file")
+        await self._owner.transfer("upload", files.upload, *arguments, content="file")
 
     async def changes(self, path: files.SandboxPath) -> Changes:
         """What the code has changed in the folder that was uploaded to `path`. Nothing is written on the host.
@@ -180,8 +182,8 @@ class Executor(Owned):
         `to` gets all of it or stays as it was. Raises `FileNotFoundError`, or as `upload` does.
         """
         if to is None:
-            return await self._owner.call("download", files.download, self._session, path)
-        await self._owner.call("download", files.download_to, self._session, path, to)
+            return await self._owner.transfer("download", files.download, self._session, path)
+        await self._owner.transfer("download", files.download_to, self._session, path, to)
         return None
 
     async def list_files(self, path: files.SandboxPath = ".", recursive: bool = False) -> list[str]:
@@ -190,7 +192,7 @@ class Executor(Owned):
         Raises as `download` does.
         """
         _check_type("recursive", recursive, bool)
-        return await self._owner.call("list_files", files.list_files, self._session, path, recursive)
+        return await self._owner.transfer("list_files", files.list_files, self._session, path, recursive)
 
     async def snapshot(self) -> Snapshot:
         """Save the code's variables, the working folder's files and the list of packages.
@@ -242,7 +244,7 @@ class Executor(Owned):
                 f"The code is {len(source):,} bytes, over the limit of {limit:,} (code_bytes). "
                 "Keep data in a variable or a file."
             )
-        action = Action(self._session, self._toolbox.on_host, self.execution_timeout, self.on_output)
+        action = Action(self, self._session, self._toolbox.on_host, self.execution_timeout, self.on_output)
         try:
             with self._session.recorder.recording("action", code=code):
                 return await action.run(source)

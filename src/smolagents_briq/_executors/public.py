@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, Concatenate, NoReturn, ParamSpec
@@ -13,13 +14,16 @@ import anyio
 from .._concurrency.stopping import cancelled_with_current_work
 from .._concurrency.tasks import Call
 from .._concurrency.threads import start_thread, wait
-from .._core.owner import MORE_DESCRIPTORS, SandboxOwner
+from .._core.calls import current_call
+from .._core.owner import MORE_DESCRIPTORS, SandboxOwner, owner_of
 from .._errors import SetupError
 from .blocking import BlockingExecutor
 from .executor import Executor
 
 P = ParamSpec("P")
 
+# Each BriqExecutor, by the id of the executor that it wraps. A reference back would delay its collection.
+_wrappers: weakref.WeakValueDictionary[int, BriqExecutor] = weakref.WeakValueDictionary()
 _JOIN_SECONDS = 5
 _NOT_FOR_AGENTS = (
     "CodeAgent cannot await an AsyncBriqExecutor. Pass executor=executor.blocking and await "
@@ -38,6 +42,7 @@ class AsyncBriqExecutor(Executor):
         execution_timeout: Seconds for one action, not counting its host tool calls.
         recover: Stay ready after a timeout, an interrupt, a dead kernel or a lost reply.
         host_tools: The tools and managed agents, or their names, that run in this process.
+        host_tool_concurrency: How many of their calls may run at once, when the code makes them from threads.
         rich_values: Let arrays, images, figures and tables come back.
         on_output: A plain or async function, called with text while an action prints it.
         on_event: A plain or async function, called in order with each `Event`.
@@ -81,8 +86,9 @@ class BriqExecutor(BlockingExecutor):
 
     @_with_arguments_of(Executor)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        executor = Executor(*args, **kwargs)
+        executor = AsyncBriqExecutor(*args, **kwargs)
         super().__init__(executor)
+        _wrappers[id(executor)] = self
         start = Call(executor.start)
         try:
             with cancelled_with_current_work(start):
@@ -107,6 +113,25 @@ class BriqExecutor(BlockingExecutor):
         loop = self._owner.tasks.loop
         if loop and not (loop.is_current or loop.is_inherited):
             futures.wait([self._loop_thread], _JOIN_SECONDS)
+
+
+def calling_executor() -> Any:
+    """Inside a host tool, the executor whose code called it: a blocking one, or in an async tool an async one.
+
+    Its `upload`, `download` and `list_files` work until the call ends. Raises `RuntimeError` anywhere else.
+    """
+    served = current_call.get()
+    if served is None or (calls := served.calls) is None:
+        raise RuntimeError(
+            "calling_executor() works only inside a host tool, while the sandbox's code is calling it. Name the "
+            "tool in host_tools. If it starts threads, call this first and pass them the executor."
+        )
+    executor = calls.follower.executor
+    assert isinstance(executor, AsyncBriqExecutor)
+    if (loop := owner_of(executor).tasks.loop) and loop.is_current:
+        return executor
+    served.is_lent = True
+    return _wrappers.get(id(executor)) or executor.blocking
 
 
 async def _serve(start: Call[None], owner: SandboxOwner) -> None:

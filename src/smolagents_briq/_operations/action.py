@@ -23,7 +23,7 @@ from .._errors import (
     ProtocolError,
 )
 from .._telemetry import logger
-from .._wire.messages import Reply, Request, ToolCall, ToolResult
+from .._wire.messages import BATCH_BYTES, Reply, Request, ToolCall, ToolResult
 from .._wire.parsing import Buffer
 from .._wire.text import DETAIL_CHARS, clip
 from .variables import decode
@@ -38,6 +38,8 @@ _RESUMED = "[The kernel was restarted from the last snapshot: later variables, i
 class ToolServer(Protocol):
     """Whoever answers an action's calls to host tools."""
 
+    concurrency: int
+
     @property
     def may_be_called(self) -> bool: ...
 
@@ -47,7 +49,11 @@ class ToolServer(Protocol):
 class Action:
     """One run of a piece of code. It passes on what the code prints, and serves its calls to host tools."""
 
-    def __init__(self, session: Session, host_tools: ToolServer, timeout: float, on_output: OnOutput | None):
+    def __init__(
+        self, executor: object, session: Session, host_tools: ToolServer, timeout: float, on_output: OnOutput | None
+    ) -> None:
+        self.executor = executor
+        self.concurrency = host_tools.concurrency
         self.wants_text = on_output is not None
         self.figures: list[Image] = []
         self.interrupt = anyio.CancelScope()
@@ -60,12 +66,11 @@ class Action:
 
     async def run(self, code: bytes) -> CodeOutput:
         session = self._session
-        request = Request(
-            "execute", {"tools": session.tools, "reset": list(session.resets)}, self._timeout, body=code
-        )
-        max_body = max(
-            session.answer.max_bytes, session.arguments.max_bytes if self._host_tools.may_be_called else 0
-        )
+        args = {"tools": session.tools, "reset": list(session.resets), "concurrency": self.concurrency}
+        request = Request("execute", args, self._timeout, body=code)
+        max_body = session.answer.max_bytes
+        if self._host_tools.may_be_called:
+            max_body = max(max_body, session.arguments.max_bytes, BATCH_BYTES)
         session.sandbox.take_notice()  # What was refused before now was not this action's doing.
         if session.answer.rich:
             max_body += session.arguments.max_bytes  # for the figures

@@ -7,22 +7,13 @@ import threading
 import time
 import types
 import typing
-from collections.abc import Mapping
 from typing import Any
 
 import anyio
 
 from .._concurrency.threads import in_thread
 
-_AGENT_INPUTS: dict[str, dict[str, Any]] = {
-    "task": {"type": "string"},
-    "additional_args": {"type": "object", "nullable": True},
-}
 _JSON_CLASSES = (dict, list, str, int, float, bool, types.NoneType)
-
-
-def inputs_of(tool: Any) -> Mapping[str, Mapping[str, Any]]:
-    return getattr(tool, "inputs", _AGENT_INPUTS)  # An agent has no `inputs` until a manager gives it some.
 
 
 async def bind(name: str, tool: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -45,8 +36,8 @@ def _bind(
 ) -> dict[str, Any]:
     from .schemas import find_fault  # jsonschema is slow to import, and many programs have no host tool.
 
-    inputs = inputs_of(tool)
-    order = [each for each in _parameters(tool) if each in inputs] or list(inputs)
+    inputs = tool.inputs
+    order = [each for each in inspect.signature(tool.forward).parameters if each in inputs] or list(inputs)
     if len(args) > len(order):
         raise TypeError(f"{name}() takes {len(order)} arguments ({', '.join(order)}), not {len(args)}")
     arguments = dict(zip(order, args, strict=False))
@@ -59,20 +50,16 @@ def _bind(
     hints = _type_hints(tool)
     for key, value in arguments.items():
         # smolagents calls any class that it does not know an "object", so only the hint can say that it is a dict.
-        objects_are_dicts = not hasattr(tool, "forward") or _names_only_json(hints.get(key))
+        objects_are_dicts = _names_only_json(hints.get(key))
         if fault := find_fault(key, value, inputs[key], objects_are_dicts, deadline, abandoned):
             raise TypeError(f"{name}(): {fault}")
     return arguments
 
 
-def _parameters(tool: Any) -> list[str]:
-    return list(inspect.signature(tool.forward).parameters) if hasattr(tool, "forward") else []
-
-
 def _type_hints(tool: Any) -> dict[str, Any]:
     try:
         return typing.get_type_hints(tool.forward)
-    except (AttributeError, NameError, TypeError):  # This is an agent, or a hint names what is not imported.
+    except (AttributeError, NameError, TypeError):  # A hint names what is not imported.
         return {}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import anyio
@@ -19,16 +18,11 @@ from .arguments import bind
 from .excerpts import excerpt
 
 
-@functools.singledispatch
-async def call_tool(tool: Any, arguments: dict[str, Any]) -> Any:
-    """Call a host tool. `_agents/managed.py` registers the way to call a managed agent."""
-    return await call_user(lambda: tool(**arguments))
-
-
 class HostTools:
     """The tools that the sandbox may call in this process. Each call's arguments are checked first."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, concurrency: int) -> None:
+        self.concurrency = concurrency
         self.offered: dict[str, Any] = {}
         self._withdrawn: set[str] = set()
         self._session = session
@@ -75,7 +69,7 @@ class HostTools:
             arguments = await bind(name, tool, args, kwargs)
             if self._session.recorder.is_observed:
                 details["arguments"] = await in_thread(excerpt, arguments, self._session.redact)
-            return await call_tool(tool, arguments)
+            return await call_user(lambda: tool(**arguments))
         raise TimeoutError(f"{name} did not return in {timeout:g} s (host_tool_timeout), and may still be running.")
 
     def _failure(self, error: BaseException) -> ToolResult:

@@ -27,8 +27,10 @@ from .syntax import Locator, NotPortable
 class Toolbox:
     """The tools of one executor. A set of them takes effect whole, or is refused and replaces none."""
 
-    def __init__(self, owner: SandboxOwner, backend: Backend, host_tools: Iterable[object]) -> None:
-        self.on_host = HostTools(owner.session)
+    def __init__(
+        self, owner: SandboxOwner, backend: Backend, host_tools: Iterable[object], concurrency: int
+    ) -> None:
+        self.on_host = HostTools(owner.session, concurrency)
         self.environment = ToolEnvironment(owner.session)
         self._owner = owner
         self._backend = backend

@@ -2,19 +2,21 @@
 
 The host sends a `Command`, and the guest answers each with a `Report` on the job that the command names:
 
-    Request      opens a job            Running    the job goes on
-    Poll         asks for news          ToolCall   it waits for a host tool
-    ToolResult   answers a ToolCall     Reply      it has ended
+    Request      opens a job, or is an errand in one    Running    the job goes on, perhaps with calls to host tools
+    Poll         asks for news, and answers calls       Reply      it has ended
     Stop         ends the job early
 
 A job is named by the supervisor's boot id and a rising number. A command that arrives twice changes nothing
-the second time, so any of them can be sent again.
+the second time, so any of them can be sent again. A job's calls are numbered from 1, and each is reported until a
+command says that the host has seen it. They pass between the kernel and the supervisor singly, as a `ToolCall` and
+its `ToolResult`, and between the supervisor and the host in batches.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from .parsing import Buffer, Malformed, dump_json, expect, parse_json
 from .text import DETAIL_CHARS, clip, is_printable, printable
@@ -51,6 +53,8 @@ Failure = Literal[
     "missing_file",
 ]
 
+BATCH_BYTES = 2**19  # how much several calls, or several results, may take in one message
+_BATCH_SIZE = 64
 STOP_GRACE = 1.0  # seconds from the interrupt to the kill
 STREAM_BYTES = 2**20  # how much printed text waits for a host that is following it
 JUPYTER_ADDRESS = "ipc://kernel-shell"  # relative to our own folder, since a socket's path must be short
@@ -73,20 +77,26 @@ class Command(Message):
 
     wait: float = 0.0
     text_interval: float = 0.0  # if set, the guest also answers at this interval when there is new text
+    serial: int = 0  # It rises with each new command, so the guest can tell that the host has moved on.
+    calls_seen: int = 0
+    linger: float = 0.0  # how long a call to a host tool waits for others, so that they share a report
 
 
 @dataclass(frozen=True)
 class Request(Command):
-    """Opens a job, which may run for `timeout` seconds."""
+    """Opens a job, which may run for `timeout` seconds. An errand is a transfer beside the job that it names."""
 
     op: Op
     args: dict[str, Any] = field(default_factory=dict)
     timeout: float = 0.0
+    is_errand: bool = False
 
 
 @dataclass(frozen=True)
 class Poll(Command):
-    """Asks how the job stands."""
+    """Asks how the job stands, and brings the results of host tools."""
+
+    results: list[Any] = field(default_factory=list)  # the fields of each, with the size of its part of the body
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,7 @@ class ToolResult(Command):
     number: int = 0
     needs: list[Any] = field(default_factory=list)  # the packages to install before the value is decoded
     error: dict[str, Any] | None = None  # from `exceptions.describe`
+    is_cancelled: bool = False  # The job is being stopped, so there will be neither.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,10 +125,12 @@ class Report(Message):
 class Running(Report):
     """The job has not ended yet."""
 
+    calls: list[Any] = field(default_factory=list)  # the tool's name in each, and the size of its part of the body
+
 
 @dataclass(frozen=True)
 class ToolCall(Report):
-    """The job waits for the host tool `name`. The body holds the arguments."""
+    """The code waits for the host tool `name`. The body holds the arguments."""
 
     name: str = ""
     number: int = 0
@@ -138,6 +151,8 @@ class Reply(Report):
     is_committed: bool = False  # whether the job has given new kernels a snapshot to start from
 
 
+M = TypeVar("M", bound=Message)
+
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in (Request, Poll, Stop, ToolResult)}
 _REPORTS: dict[str, type[Report]] = {kind.__name__: kind for kind in (Running, ToolCall, Reply)}
 _CHOICES = {"status": get_args(Status), "failure": get_args(Failure)}
@@ -151,6 +166,49 @@ def is_start(command: Command) -> bool:
 def error_reply(error: BaseException) -> Reply:
     """The reply to a job that the guest itself could not carry out."""
     return Reply("error", name=type(error).__name__, result=clip(printable(str(error)), DETAIL_CHARS))
+
+
+def first_batch(messages: Iterable[M]) -> list[M]:
+    """The first of the calls or results, and as many more as can share its journey."""
+    batch: list[M] = []
+    size = 0
+    for message in messages:
+        size += len(message.body)
+        if batch and (size > BATCH_BYTES or len(batch) == _BATCH_SIZE):
+            break
+        batch.append(message)
+    return batch
+
+
+def with_calls(calls: list[ToolCall]) -> Running:
+    return Running([[call.name, len(call.body)] for call in calls], body=b"".join(call.body for call in calls))
+
+
+def calls_in(report: Running) -> list[ToolCall]:
+    """Raises `Malformed`."""
+    calls, body = [], memoryview(report.body)
+    for entry in report.calls:
+        if len(expect(entry, list)) != 2 or not 0 <= expect(entry[1], int) <= len(body):
+            raise Malformed("a call does not fit its message")
+        name, size = entry
+        if not expect(name, str).isidentifier():
+            raise Malformed("a tool's name is not an identifier")
+        calls.append(ToolCall(name, body=body[:size]))
+        body = body[size:]
+    return calls
+
+
+def with_results(results: list[ToolResult]) -> Poll:
+    fields = [[result.number, result.needs, result.error, len(result.body)] for result in results]
+    return Poll(fields, body=b"".join(result.body for result in results))
+
+
+def results_in(poll: Poll) -> list[ToolResult]:
+    results, body = [], memoryview(poll.body)
+    for number, needs, error, size in poll.results:
+        results.append(ToolResult(number=number, needs=needs, error=error, body=body[:size]))
+        body = body[size:]
+    return results
 
 
 def pack(message: Message) -> bytes:

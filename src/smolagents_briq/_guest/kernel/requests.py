@@ -91,7 +91,7 @@ class Requests:
             self._variables.restore(request.args["reset"])
         self._tools.bind(request.args["tools"])
         _return_to_remade_folder(self._work)
-        with self._host.open_for(request.id):
+        with self._host.open_for(request.id, request.args["concurrency"]):
             reply = self._actions.run(str(request.body, "utf-8", "surrogatepass"))
         for name in self._tools.displaced():
             print(f"[{name} is a tool, so it has been put back. Keep your own values under other names.]")

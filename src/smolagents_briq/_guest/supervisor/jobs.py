@@ -11,56 +11,66 @@ from dataclasses import replace
 
 from ..._wire.messages import (
     Command,
+    Poll,
     Reply,
     Report,
     Request,
-    Running,
     Stop,
     ToolCall,
     ToolResult,
     error_reply,
+    first_batch,
     is_start,
+    results_in,
+    with_calls,
 )
 from .transcript import Transcript
 
 
 class Job:
-    """One request, from its arrival to its reply. The worker thread performs it, and others read its `status`."""
+    """One request, from its arrival to its reply. The worker thread performs it, and others report on it."""
 
     def __init__(self, request: Request, changed: threading.Condition) -> None:
         self.request = request
         self.is_stopping = False
         self.transcript: Transcript | None = None
-        self.status: Report = Running()
+        self.reply: Reply | None = None
+        self.on_result: Callable[[], None] = lambda: None  # It wakes the worker, and must not block.
         self._changed = changed
-        self._calls = 0
-        self._result: ToolResult | None = None
+        self._call_count = 0
+        self._unanswered: dict[int, ToolCall] = {}  # by the number that the host knows each by
+        self._results: list[ToolResult] = []
 
-    def call_host(self, call: ToolCall) -> ToolResult | None:
-        """Wait for a host tool's result, or return None when the job is stopped first."""
+    def ask_host(self, call: ToolCall) -> None:
+        """Pass a call on, without waiting. Its result will have the call's own number."""
         with self._changed:
-            if self.is_stopping:
-                return None
-            self._calls += 1
-            self.report(ToolCall(call.name, self._calls, body=call.body))
-            self._changed.wait_for(lambda: self._result is not None or self.is_stopping)
-            result, self._result = self._result, None
-            return result
-
-    def report(self, status: Report) -> None:
-        with self._changed:
-            self.status = status
+            self._call_count += 1
+            self._unanswered[self._call_count] = call
             self._changed.notify_all()
 
-    def resume(self, result: ToolResult) -> None:
-        if isinstance(self.status, ToolCall) and result.number == self.status.number:
-            self._result = result
-            self.report(Running())
+    def take_results(self) -> list[ToolResult]:
+        with self._changed:
+            results, self._results = self._results, []
+        return results
+
+    def end(self, reply: Reply) -> None:
+        with self._changed:
+            self.reply = reply
+            self._unanswered.clear()
+            self._changed.notify_all()
+
+    def calls_after(self, seen: int) -> list[ToolCall]:
+        if self.is_stopping:
+            return []
+        return first_batch(call for number, call in self._unanswered.items() if number > seen)
+
+    def answer(self, result: ToolResult) -> None:
+        if call := self._unanswered.pop(result.number, None):
+            self._results.append(replace(result, number=call.number))
+            self.on_result()
 
     def stop(self) -> None:
         self.is_stopping = True
-        if not isinstance(self.status, Reply):
-            self.report(Running())
 
 
 class Supervisor:
@@ -76,12 +86,19 @@ class Supervisor:
         self._changed = threading.Condition()
         self._job = Job(Request("ping"), self._changed)
         self._backlog: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._serial = 0  # the highest that has arrived
+        self._errand = Job(Request("ping"), self._changed)  # the latest
+        self._errand_lock = threading.Lock()
 
     def handle(self, command: Command, is_superseded: Callable[[], bool] = lambda: False) -> Report:
         """Apply the command, and wait for news of its job. After `wake`, `is_superseded` can end the wait."""
         with self._changed:
-            refusal = self._apply(command)
-            report = refusal or self._wait(self._job, command, is_superseded)
+            report: Report | None = self._apply(command)
+            if report is None and not (isinstance(command, Request) and command.is_errand):
+                report = self._wait(self._job, command, is_superseded)
+        if report is None:
+            assert isinstance(command, Request)
+            report = self._run_errand(command)
         return replace(report, boot=self._boot, id=command.id)
 
     def wake(self) -> None:
@@ -91,12 +108,9 @@ class Supervisor:
     def work(self) -> None:
         """Perform jobs, in order, until `close`."""
         while job := self._backlog.get():
-            try:
-                reply = Reply("skipped") if job.is_stopping else self._perform(job)
-            except Exception as error:  # the host must hear of a full disk, for one
-                reply = error_reply(error)
-            job.request = replace(job.request, body=b"")
-            job.report(reply)
+            with self._errand_lock:  # An errand of the last job may still be under way.
+                pass
+            self._complete(job)
 
     def close(self) -> None:
         with self._changed:
@@ -111,10 +125,13 @@ class Supervisor:
             return Reply("skipped")
         if command.id > self._job.request.id:
             self._open(command)
+        self._serial = max(self._serial, command.serial)
+        self._changed.notify_all()
         if isinstance(command, Stop):
             self._job.stop()
-        elif isinstance(command, ToolResult):
-            self._job.resume(command)
+        elif isinstance(command, Poll):
+            for result in results_in(command):
+                self._job.answer(result)
         return None
 
     def _open(self, command: Command) -> None:
@@ -124,18 +141,41 @@ class Supervisor:
             self._backlog.put(self._job)
         else:  # it overtook its request, which is now barred
             self._job = Job(Request("ping", id=command.id), self._changed)
-            self._job.report(Reply("skipped"))
+            self._job.end(Reply("skipped"))
+
+    def _complete(self, job: Job) -> None:
+        try:
+            reply = Reply("skipped") if job.is_stopping else self._perform(job)
+        except Exception as error:  # the host must hear of a full disk, for one
+            reply = error_reply(error)
+        job.request = replace(job.request, body=b"")
+        job.end(reply)
+
+    def _run_errand(self, request: Request) -> Reply:
+        """Do it in this thread, since the worker is busy. One that the host has given up on is not begun."""
+        with self._errand_lock:
+            if request.serial == self._serial != self._errand.request.serial:
+                self._errand = Job(request, self._changed)
+                self._complete(self._errand)
+            reply = self._errand.reply if request.serial == self._errand.request.serial else None
+        return reply or Reply("skipped")
 
     def _wait(self, job: Job, command: Command, is_superseded: Callable[[], bool]) -> Report:
+        def is_over() -> bool:
+            return job.reply is not None or command.serial < self._serial or is_superseded()
+
         deadline = time.monotonic() + command.wait
         while True:
             left = deadline - time.monotonic()
             is_due = self._changed.wait_for(
-                lambda: not isinstance(job.status, Running) or is_superseded(),
+                lambda: is_over() or bool(job.calls_after(command.calls_seen)),
                 min(left, command.text_interval or left),
             )
+            if is_due:
+                self._changed.wait_for(is_over, command.linger)
             text, cursor = "", command.cursor
             if command.text_interval and job.transcript:
                 text, cursor = job.transcript.since(cursor)
             if is_due or text or time.monotonic() >= deadline:
-                return replace(job.status, text=text, cursor=cursor)
+                report = job.reply or with_calls(job.calls_after(command.calls_seen))
+                return replace(report, text=text, cursor=cursor)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..._wire import exceptions
-from ..._wire.messages import Reply, Request, Stop, ToolCall, ToolResult
+from ..._wire.messages import Reply, Request, ToolCall, ToolResult
 from ..._wire.text import DETAIL_CHARS, clip
 from ..install.environment import Environment
 from ..install.installer import Installer, InstallFailed
 from .jobs import Job
-from .kernel_process import KernelProcess
+from .kernel_process import Bell, KernelProcess
 from .launcher import Launcher
 from .memory import MemoryWatch
 from .transcript import OutputPipe
@@ -29,6 +29,7 @@ class KernelKeeper:
         self._memory = memory
         self._output = OutputPipe(limits["output_chars"])
         self._launcher = Launcher(environment, work, self._output.writer, memory)
+        self._bell = Bell()
         self._kernel: KernelProcess | None = None
         self._settings: dict[str, Any] = {}
 
@@ -74,27 +75,17 @@ class KernelKeeper:
         return replace(reply, result=result, logs=transcript.within(budget - len(result or "")))
 
     def run(self, job: Job, request: Request) -> Reply:
-        def call_host(call: ToolCall) -> ToolResult | Stop:
-            self._output.drain()
-            result = job.call_host(call)
-            if result is None:
-                return Stop()
-            try:
-                self.install(job, result.needs)
-            except InstallFailed as error:
-                return ToolResult(error=exceptions.describe(ImportError(), str(error)))
-            return result
-
         assert self._kernel is not None
+        job.on_result = self._bell.ring
         if request.op in ("execute", "variables", "restore"):
             self.is_used = True
-        return self._kernel.run(request, lambda: job.is_stopping, call_host)
+        return self._kernel.run(request, _JobsHost(self, job, self._output))
 
     def _replace(self) -> None:
         self.kill()
         self._output.take()
         self._work.mkdir(exist_ok=True)
-        self._kernel = KernelProcess(self._launcher)
+        self._kernel = KernelProcess(self._launcher, self._bell)
 
     def _set_up(self, job: Job, settings: dict[str, Any]) -> Reply:
         assert self._kernel is not None
@@ -103,3 +94,29 @@ class KernelKeeper:
         reply = self.run(job, Request("start", settings, self.limits["boot_timeout"], id=job.request.id))
         output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
         return reply if reply.status == "ok" else replace(reply, logs=self._memory.explain_failed_start() + output)
+
+
+class _JobsHost:
+    """Passes a job's calls to the host, and installs what their results need."""
+
+    def __init__(self, keeper: KernelKeeper, job: Job, output: OutputPipe) -> None:
+        self._keeper = keeper
+        self._job = job
+        self._output = output
+
+    def is_stopping(self) -> bool:
+        return self._job.is_stopping
+
+    def ask(self, call: ToolCall) -> None:
+        self._output.drain()  # What was printed before the call reaches `on_output` before it, too.
+        self._job.ask_host(call)
+
+    def take_results(self) -> list[ToolResult]:
+        return [self._install_for(result) for result in self._job.take_results()]
+
+    def _install_for(self, result: ToolResult) -> ToolResult:
+        try:
+            self._keeper.install(self._job, result.needs)
+        except InstallFailed as error:
+            return ToolResult(number=result.number, error=exceptions.describe(ImportError(), str(error)))
+        return result

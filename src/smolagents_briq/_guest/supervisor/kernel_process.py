@@ -7,13 +7,12 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from ..._wire import messages
-from ..._wire.messages import STOP_GRACE, Reply, Report, Request, Status, Stop, ToolCall, ToolResult
+from ..._wire.messages import STOP_GRACE, Reply, Report, Request, Status, ToolCall, ToolResult
 from ..._wire.parsing import Malformed
 from ..._wire.text import printable
 from .. import processes, sockets
@@ -23,17 +22,42 @@ _TICK = 0.025
 _SIGNAL_INTERVAL = 0.25  # one that arrives just before the code starts is lost, so they repeat
 _MAX_SILENCE = 2.0  # in the middle of a message from the kernel
 
-CallHost = Callable[[ToolCall], ToolResult | Stop]
+
+class Host(Protocol):
+    """The host, as one request sees it."""
+
+    def is_stopping(self) -> bool: ...
+
+    def ask(self, call: ToolCall) -> None: ...
+
+    def take_results(self) -> list[ToolResult]: ...
+
+
+class Bell:
+    """Lets another thread end the wait for the kernel, when a result has come for it."""
+
+    def __init__(self) -> None:
+        self.descriptor, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):  # It is ringing already.
+            os.write(self._writer, b".")
+
+    def silence(self) -> None:
+        os.read(self.descriptor, 2**16)
 
 
 class KernelProcess:
     """A running kernel. Requests go to its Jupyter shell socket, and its host tool calls come on a second one."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, bell: Bell) -> None:
+        self._bell = bell
         self._launcher = launcher
         self._calls = launcher.launch()
         self._calls.settimeout(_MAX_SILENCE)
         self._shell: Any = None
+        self._unanswered: set[int] = set()  # the numbers of the calls that the host has been asked
 
     def connect(self) -> None:
         """Apart from starting, so that our imports and the kernel's overlap."""
@@ -45,6 +69,7 @@ class KernelProcess:
         self._poller = zmq.Poller()
         self._poller.register(self._shell, zmq.POLLIN)
         self._poller.register(self._calls.fileno(), zmq.POLLIN)
+        self._poller.register(self._bell.descriptor, zmq.POLLIN)
 
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""
@@ -53,42 +78,52 @@ class KernelProcess:
         if self._shell is not None:
             self._shell.close(linger=0)
 
-    def run(self, request: Request, is_stopping: Callable[[], bool], call_host: CallHost) -> Reply:
+    def run(self, request: Request, host: Host) -> Reply:
         """Whatever goes wrong on the way, the request has stopped running when this returns."""
         try:
-            return self._run(request, is_stopping, call_host)
+            return self._run(request, host)
         except Exception as error:
             self.kill()
             cause = printable(f"{type(error).__name__}: {error}")[:200]
             text = f"The kernel was stopped, because its supervisor lost touch with it ({cause})."
             return Reply("died", result=text, kernel_lost=True)
 
-    def _run(self, request: Request, is_stopping: Callable[[], bool], call_host: CallHost) -> Reply:
+    def _run(self, request: Request, host: Host) -> Reply:
         earlier = processes.running() - {self._launcher.pid}
         self._shell.send_multipart(_as_jupyter_message(request))
-        deadline = time.monotonic() + request.timeout
-        while not is_stopping():
-            left = deadline - time.monotonic()
-            report = self._receive(request, max(0, min(_TICK, left)))
+        left = request.timeout
+        reply = None
+        while not host.is_stopping():
+            for result in host.take_results():
+                self._answer(result)
+            if reply and not self._unanswered:  # A thread that the action has left behind still gets its result.
+                return replace(reply, kernel_lost=False)
+            began = time.monotonic()
+            report = self._receive(request, _TICK if self._unanswered else max(0, min(_TICK, left)))
             if isinstance(report, Reply):
-                return replace(report, kernel_lost=False)
-            if isinstance(report, ToolCall):
-                paused = time.monotonic()
-                self._answer(call_host(report) if report.id == request.id else Stop())
-                deadline += time.monotonic() - paused
-            elif death := self._launcher.death():
+                reply = report
+            elif report is None and (death := self._launcher.death()):
                 self.kill()
                 return Reply("died", result=f"The kernel {death}.", kernel_lost=True)
-            elif left <= 0:
-                return self._stop(request, "timeout", earlier)
-        return self._stop(request, "stopped", earlier)
+            elif report is None and left <= 0 and not self._unanswered:
+                return self._stop(request, "timeout", earlier, None)
+            if not self._unanswered:  # The clock is stopped during a call.
+                left -= time.monotonic() - began
+            if isinstance(report, ToolCall):
+                if report.id == request.id:
+                    self._unanswered.add(report.number)
+                    host.ask(report)
+                else:
+                    self._cancel(report.number)
+        return self._stop(request, "stopped", earlier, reply)
 
-    def _stop(self, request: Request, status: Status, earlier: set[int]) -> Reply:
-        """Interrupt the action, then kill whatever of it outlives the grace."""
+    def _stop(self, request: Request, status: Status, earlier: set[int], reply: Reply | None) -> Reply:
+        """Interrupt the action, unless it has replied, then kill whatever of it outlives the grace."""
+        for number in list(self._unanswered):
+            self._cancel(number)
         us, kernel = os.getpid(), self._launcher.pid
         started = signalled = time.monotonic()
         processes.send_signal(processes.descendants(us, earlier), signal.SIGINT)
-        reply = None
         while reply is None and (now := time.monotonic()) < started + STOP_GRACE and not self._launcher.death():
             if now > signalled + _SIGNAL_INTERVAL:
                 signalled = now
@@ -97,7 +132,7 @@ class KernelProcess:
                 processes.send_signal([kernel], signal.SIGINT)
             report = self._receive(request, _TICK)
             if isinstance(report, ToolCall):
-                self._answer(Stop())
+                self._cancel(report.number)
             elif isinstance(report, Reply):
                 reply = report
         if status == "timeout" and reply and reply.status == "final" and reply.answered_at < started:
@@ -114,6 +149,9 @@ class KernelProcess:
         ready = dict(self._poller.poll(math.ceil(timeout * 1000)))
         if self._shell in ready:
             data = self._shell.recv_multipart()[-1]
+        elif self._bell.descriptor in ready:
+            self._bell.silence()
+            return None
         elif ready:
             try:
                 data = sockets.receive(self._calls)
@@ -127,9 +165,13 @@ class KernelProcess:
             raise Malformed("the reply is to another request")
         return report
 
-    def _answer(self, answer: ToolResult | Stop) -> None:
+    def _answer(self, result: ToolResult) -> None:
+        self._unanswered.discard(result.number)
         with suppress(ConnectionError):
-            sockets.send(self._calls, answer)
+            sockets.send(self._calls, result)
+
+    def _cancel(self, number: int) -> None:
+        self._answer(ToolResult(number=number, is_cancelled=True))
 
 
 def _as_jupyter_message(request: Request) -> list[bytes]:
