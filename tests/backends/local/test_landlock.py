@@ -54,7 +54,7 @@ def test_nothing_is_read_from_a_stranger_that_has_got_the_callers_number(dead_ca
         lambda: call.path(0),
         lambda: call.memory(0, 7),
         lambda: call.status("Tgid"),
-        lambda: call.file_within(("/",), -100, str(tmp_path)).__enter__(),
+        lambda: call.file_within(("/",), -100, str(tmp_path)),
     ):
         with pytest.raises(FileNotFoundError):
             read()

@@ -6,17 +6,14 @@ import ctypes
 import errno
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 from . import libc
-from .call import AT_FDCWD, Call
+from .call import AT_FDCWD, Call, HeldFile
 from .libc import error
 from .shared_memory import SharedMemory
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _TWO_TIMESPECS = 32
-
-File = AbstractContextManager[str]
 
 
 class Attributes:
@@ -49,29 +46,32 @@ class Attributes:
             os.truncate(name, ctypes.c_int64(call.arguments[1]).value)
         call.succeed()
 
-    def _by_descriptor(self, call: Call) -> File:
-        if not os.path.lexists(call.link_to(call.integer(0))) or call.integer(0) < 0:
+    def _by_descriptor(self, call: Call) -> HeldFile:
+        if call.integer(0) < 0:
             raise error(errno.EBADF)
-        return call.file_within(self._folders, call.integer(0), "")
+        try:
+            return call.file_within(self._folders, call.integer(0), "")
+        except FileNotFoundError:
+            raise error(errno.EBADF) from None
 
-    def _by_path(self, call: Call, follow: bool = True) -> File:
+    def _by_path(self, call: Call, follow: bool = True) -> HeldFile:
         if not (path := call.path(0)):
             raise error(errno.ENOENT)
         return call.file_within(self._folders, AT_FDCWD, path, follow)
 
-    def _by_both(self, call: Call, flags: int) -> File:
+    def _by_both(self, call: Call, flags: int) -> HeldFile:
         if not (path := call.path(1)) and not flags & _AT_EMPTY_PATH:
             raise error(errno.ENOENT)
         return call.file_within(self._folders, call.integer(0), path, follow=not flags & _AT_SYMLINK_NOFOLLOW)
 
 
-def _set_mode(call: Call, file: File, index: int) -> None:
+def _set_mode(call: Call, file: HeldFile, index: int) -> None:
     with file as name:
         os.chmod(name, call.arguments[index] & 0o7777)
     call.succeed()
 
 
-def _set_owner(call: Call, file: File, index: int) -> None:
+def _set_owner(call: Call, file: HeldFile, index: int) -> None:
     with file as name:
         try:
             libc.call("chown", os.fsencode(name), call.integer(index), call.integer(index + 1))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fcntl import ioctl
 
 from .libc import error, read_memory
@@ -15,10 +13,9 @@ AT_FDCWD = -100
 _PATH_MAX, _USUAL_PATH = 4096, 256
 _OWN_PROC_FOLDERS = {"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"}
 
-# From linux/seccomp.h. The numbers are the same on x86-64 and arm64.
+# From linux/seccomp.h, the same on x86-64 and arm64. `ioctl` takes a bytearray in half the time of bytes.
 _RECEIVE, _SEND, _ID_VALID, _ADD_FD, _SET_FLAGS = 0xC050_2100, 0xC018_2101, 0x4008_2102, 0x4018_2103, 0x4008_2104
 _NOTIFICATION, _RESPONSE, _NEW_FD = struct.Struct("8sI4xi12x6Q"), struct.Struct("8sqiI"), struct.Struct("8s4I")
-_EMPTY_NOTIFICATION = bytes(_NOTIFICATION.size)
 _CONTINUE, _SYNC_WAKE_UP = 1, 1
 _AT_THAT_NUMBER, _AS_THE_RESULT = 1, 2
 
@@ -32,6 +29,23 @@ def wake_on_the_same_cpu(listener: int) -> bool:
             raise
         return False
     return True
+
+
+class HeldFile:
+    """As a context manager, it gives a name for the file that the guest cannot redirect."""
+
+    def __init__(self, path: str, follow: bool) -> None:
+        self._descriptor = os.open(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW)
+        self.name = f"/proc/self/fd/{self._descriptor}"
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def __enter__(self) -> str:
+        return self.name
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
 
 
 class Call:
@@ -49,12 +63,13 @@ class Call:
     def __init__(self, listener: int) -> None:
         """Wait for the next call."""
         self._listener = listener
-        notification = ioctl(listener, _RECEIVE, _EMPTY_NOTIFICATION)
+        notification = bytearray(_NOTIFICATION.size)
+        ioctl(listener, _RECEIVE, notification)
         self._id, self.thread, self.number, *self.arguments = _NOTIFICATION.unpack(notification)
 
     def confirm(self) -> None:
         """Raise `FileNotFoundError` unless the thread is still waiting."""
-        ioctl(self._listener, _ID_VALID, self._id)
+        ioctl(self._listener, _ID_VALID, bytearray(self._id))
 
     def integer(self, index: int) -> int:
         """An argument of C's type `int`."""
@@ -94,22 +109,20 @@ class Call:
         """The path by which we reach one of the thread's descriptors, or its current folder."""
         return f"/proc/{self.thread}/cwd" if descriptor == AT_FDCWD else f"/proc/{self.thread}/fd/{descriptor}"
 
-    @contextmanager
-    def file_within(self, folders: tuple[str, ...], start: int, path: str, follow: bool = True) -> Iterator[str]:
-        """Find a file as the thread would, and give a name for it that the thread cannot redirect.
+    def file_within(self, folders: tuple[str, ...], start: int, path: str, follow: bool = True) -> HeldFile:
+        """Find a file as the thread would, and refuse it unless it is in one of `folders`, which end in a slash.
 
-        Each of `folders` ends in a slash. `start` is the descriptor that a relative path starts from. With an
-        empty path, it is the file itself.
+        `start` is the descriptor that a relative path starts from. With an empty path, it is the file itself.
         """
-        file = os.open(self._locate(start, path), os.O_PATH | os.O_NOFOLLOW if path and not follow else os.O_PATH)
+        file = HeldFile(self._locate(start, path), follow or not path)
         try:
             self.confirm()
-            name = f"/proc/self/fd/{file}"
-            if not f"{os.readlink(name)}/".startswith(folders):
+            if not f"{os.readlink(file.name)}/".startswith(folders):
                 raise error(errno.EACCES)
-            yield name
-        finally:
-            os.close(file)
+        except OSError:
+            file.close()
+            raise
+        return file
 
     def _locate(self, start: int, path: str) -> str:
         if not path.startswith("/"):
@@ -121,13 +134,13 @@ class Call:
 
     def proceed(self) -> None:
         """Let the kernel carry the call out. Landlock still applies to it."""
-        ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, 0, 0, _CONTINUE))
+        ioctl(self._listener, _SEND, bytearray(_RESPONSE.pack(self._id, 0, 0, _CONTINUE)))
 
     def succeed(self) -> None:
         self.fail(0)
 
     def fail(self, number: int) -> None:
-        ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, 0, -number, 0))
+        ioctl(self._listener, _SEND, bytearray(_RESPONSE.pack(self._id, 0, -number, 0)))
 
     def return_descriptor(self, ours: int, flags: int) -> None:
         """Answer with a copy of our descriptor. Of the call's `flags`, only O_CLOEXEC matters here."""

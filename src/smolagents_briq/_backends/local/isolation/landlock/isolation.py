@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import socket
@@ -63,7 +62,7 @@ class Landlock:
         folder = plan.make_folder()
         try:
             policy = self._write_policy(plan, folder, files)
-            descriptors = [descriptor_with(json.dumps(dataclasses.asdict(policy)).encode(), files)]
+            descriptors = [descriptor_with(json.dumps(policy._asdict()).encode(), files)]
         except BaseException:
             remove_tree(folder)
             raise

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
+class Policy(NamedTuple):  # Importing dataclasses would add a fifth to the warden's start.
     """The guest's command and all that it may reach. It travels as JSON.
 
     The guest starts in `root`, and the warden removes `folder` at the end. `writable` holds real paths, and
@@ -14,7 +13,7 @@ class Policy:
     """
 
     argv: list[str]
-    variables: dict[str, str] = field(repr=False)
+    variables: dict[str, str]
     folder: str
     root: str
     writable: list[str]
@@ -29,3 +28,6 @@ class Policy:
     filter_program: str  # In hexadecimal.
     filter_flags: int
     numbers: dict[str, int]  # Of the system calls that the warden makes or answers, on this architecture.
+
+    def __repr__(self) -> str:
+        return f"<Policy for {self.folder}>"  # The variables may hold secrets.
