@@ -14,7 +14,15 @@ from smolagents.local_python_executor import PythonExecutor
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionInterrupted, ExecutorUnusable, Lifecycle
 from smolagents_briq.testing import ScriptedModel
 from support.fake_briq import forbidden
-from support.helpers import IN_MEMORY, PATIENCE, agent_for, run_script, start_script, until, wait_until
+from support.helpers import (
+    IN_MEMORY,
+    PATIENCE,
+    agent_for,
+    run_script,
+    start_script,
+    until,
+    wait_until,
+)
 
 
 def test_it_has_the_arguments_of_the_async_executor():
@@ -72,7 +80,7 @@ def test_interrupt_works_from_another_thread(unisolated):
 def test_ctrl_c_stops_the_code_and_comes_out_as_itself(recover):
     script = """
         import sys
-        from support.helpers import agent_for
+        from support.helpers import on_one_loop_each, agent_for
         from smolagents_briq import BriqExecutor, LocalBackend, stop_when_poisoned
 
         backend, recover = LocalBackend(isolation="none"), sys.argv[1] == "True"

@@ -8,13 +8,14 @@ import pytest
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, ExecutionTimeout, ExecutorUnusable
 from smolagents_briq._operations import action
 from support.fake_briq import refused, unanswered
-from support.helpers import PATIENCE
+from support.helpers import PATIENCE, on_one_loop_each
 
 pytestmark = pytest.mark.anyio
-COUNT = "import time\nfor n in range(25): print(n, 'é'); time.sleep(0.1)"
-COUNTED = "".join(f"{n} é\n" for n in range(25))
+COUNT = "import time\nfor n in range(15): print(n, 'é'); time.sleep(0.1)"
+COUNTED = "".join(f"{n} é\n" for n in range(15))
 
 
+@on_one_loop_each
 async def test_an_async_callback_gets_text_while_the_action_runs(backend):
     async def on_output(text):
         pieces.append(text)
@@ -60,11 +61,12 @@ def test_a_failing_callback_is_logged_once_and_harms_nothing(executor, caplog):
     assert str(record.exc_info[1]) == "broken"
 
 
+@on_one_loop_each
 async def test_a_stuck_callback_does_not_hold_up_the_timeout(backend, monkeypatch):
     monkeypatch.setattr(action, "_CALLBACK_GRACE", 0.1)
     release = threading.Event()
     async with AsyncBriqExecutor(
-        backend=backend, on_output=lambda text: release.wait(), execution_timeout=1.5
+        backend=backend, on_output=lambda text: release.wait(), execution_timeout=0.7
     ) as executor:
         with pytest.raises(ExecutionTimeout), anyio.fail_after(PATIENCE):
             await executor.execute(COUNT)

@@ -1,3 +1,4 @@
+import copy
 import functools
 import importlib
 import os
@@ -18,6 +19,11 @@ from smolagents_briq.testing import ScriptedModel
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60  # for what should come at once; only a failing test waits this long
 
+# For an async test that starts kernels, where nothing depends on which loop drives which backend.
+on_one_loop_each = pytest.mark.parametrize(
+    ("anyio_backend", "make_backend"), [("trio", "briq"), ("asyncio", "local")], indirect=True
+)
+
 # The start of a script that uses the stand-in, and says at its exit how many sandboxes are left.
 IN_MEMORY = """
 from support.fake_briq import Cloud, Held
@@ -31,7 +37,15 @@ atexit.register(lambda: print("left", len(cloud.machines)))
 
 def agent_for(executor, *actions, **options):
     options = {"tools": [], "model": ScriptedModel(*actions), "verbosity_level": -1, **options}
+    if not options.get("use_structured_outputs_internally"):
+        options.setdefault("prompt_templates", copy.deepcopy(_default_prompts()))
     return CodeAgent(executor=executor, **options)
+
+
+@functools.cache
+def _default_prompts():
+    """Parsing them is most of what it costs to make an agent."""
+    return CodeAgent([], ScriptedModel()).prompt_templates
 
 
 def wait_until(condition):
