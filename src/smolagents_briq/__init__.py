@@ -8,6 +8,7 @@ from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
+from ._backends.usage import Usage
 from ._core.events import Event
 from ._core.lifecycle import Lifecycle
 from ._errors import (
@@ -54,6 +55,7 @@ __all__ = [
     "SetupError",
     "Snapshot",
     "TransportError",
+    "Usage",
     "attach_figures",
     "calling_executor",
     "run_agent",

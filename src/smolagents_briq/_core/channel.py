@@ -52,6 +52,7 @@ _OVERRUN = STOP_GRACE + 4.0  # past a job's timeout, for the supervisor to stop 
 _LINGER = 0.04  # of the poll interval: how long a call or a result waits for others that could share its request
 _ESCAPE_BYTES = 6  # the most that one character takes in JSON
 _MAX_NAME_CHARS = 200
+_MAX_COUNT = 2**53  # A hostile guest's figure must still fit in a float.
 _LOST_IN_SLEEP = "The kernel was lost when the sandbox slept or restarted."
 
 
@@ -63,6 +64,8 @@ class Channel:
 
     def __init__(self, sandbox: Sandbox, machine: StateMachine, limits: Limits) -> None:
         self.calls: Calls | None = None  # those of the action that is running
+        self.cpu_ms = self.peak_bytes = 0  # as the guest reports them, over all of its boots
+        self._earlier_cpu_ms = 0
         self._sandbox = sandbox
         self._machine = machine
         self._limits = limits
@@ -233,8 +236,10 @@ class Channel:
                 if retries:
                     self._patience -= backoff.clock.now() - began
                 report = await in_thread_if_large(len(data), _validate, command, data, max_header, max_body)
-                if is_start(command):
-                    self._boot = report.boot
+                if is_start(command) and report.boot != self._boot:
+                    self._boot, self._earlier_cpu_ms = report.boot, self.cpu_ms
+                self.cpu_ms = max(self.cpu_ms, min(self._earlier_cpu_ms + report.cpu_ms, _MAX_COUNT))
+                self.peak_bytes = max(self.peak_bytes, min(report.peak_bytes, _MAX_COUNT))
                 self._heard_at = time.time()
                 return report
 

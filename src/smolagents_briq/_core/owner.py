@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import errno
 import functools
+import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent import futures
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import anyio
 
 from .._backends.protocol import Sandbox
+from .._backends.usage import Usage
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutorUnusable, ProtocolError, SetupError, raise_with_cleanup
@@ -60,6 +62,8 @@ class SandboxOwner:
             recover=recover,
             rich_values=rich_values,
         )
+        self._started_at: float | None = None
+        self._destroyed_at: float | None = None
         self._setting_up: Call[None] | None = None
         self._queue: anyio.Semaphore  # made by `start`, for the event loop that it runs in
         self._turn: object = None  # identifies the call that is running
@@ -77,6 +81,7 @@ class SandboxOwner:
             return self.machine.check_ready()
         self._queue = anyio.Semaphore(0, max_value=1, fast_acquire=True)
         self.recorder.events.open()
+        self._started_at = time.monotonic()
         self.tasks.open()
         self._setting_up = self.tasks.start(self._set_up, set_up)
         try:
@@ -120,6 +125,10 @@ class SandboxOwner:
             raise self.machine.unusable()
         with self._explaining_cancellation():
             return self.tasks.run_from_thread(call)
+
+    def usage(self) -> Usage:
+        end = self._destroyed_at or time.monotonic()
+        return self.session.usage(seconds=end - (self._started_at or end))
 
     def interrupt(self) -> None:
         if (scope := self.session.interrupt) and self.tasks.loop:
@@ -177,6 +186,8 @@ class SandboxOwner:
             warnings.warn(text, ResourceWarning, stacklevel=1)
 
     def _on_move(self, old: Lifecycle, new: Lifecycle, event: Event) -> None:
+        if new is Lifecycle.DESTROYED:
+            self._destroyed_at = time.monotonic()
         # Closing passes through the poisoned state, but in a log that word would read as a fault.
         move = {Event.CLOSED: "closing", Event.DESTROY_CONFIRMED: "destroyed"}.get(event, f"{old} -> {new}")
         logger.info("Sandbox %s: %s", self.sandbox.label, move)

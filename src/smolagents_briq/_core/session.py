@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import anyio
 
 from .._backends.protocol import Needs, Sandbox, SandboxStopped, TurnedAway
+from .._backends.usage import Usage
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import (
@@ -82,6 +83,7 @@ class Session:
         self._tasks = tasks
         self._secrets = list(secrets)
         self._channel = Channel(sandbox, machine, limits)
+        self._actions = 0
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None
 
@@ -132,6 +134,7 @@ class Session:
         async with self._stopping_if_cancelled():
             with interrupt:
                 await self._prepare()
+                self._actions += 1
                 return await self._run(request, max_body, follower)
             if self._stopping is None:
                 return Reply("skipped")
@@ -181,6 +184,11 @@ class Session:
             return True
         with self._reporting_transport_errors():
             return (await self._channel.run(Request("ping"), 0)).status == "ok"
+
+    def usage(self, seconds: float) -> Usage:
+        cpu_seconds, peak_mb = self._channel.cpu_ms / 1000, self._channel.peak_bytes / 2**20
+        usage = Usage(cpu_seconds=cpu_seconds, peak_memory_mb=peak_mb, actions=self._actions, seconds=seconds)
+        return self.sandbox.measure(usage)
 
     def fail(self, event: Event, error: ExecutorError) -> NoReturn:
         """Report what has gone wrong, and raise it."""

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, overload
 from PIL.Image import Image
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
+from .._backends.usage import Usage
 from .._concurrency.stopping import cancelled_with_current_work
 from .._concurrency.tasks import Call
 from .._core.lifecycle import Lifecycle
@@ -132,6 +133,10 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
     def restore(self, data: Snapshot | Buffer) -> dict[str, str]:
         """Put a snapshot in place, and say which variables did not come back. Raises `ValueError` for bad data."""
         return self._call(self._executor.restore, data)
+
+    def usage(self) -> Usage:
+        """What the sandbox has used so far. It sends no request, and answers in every state."""
+        return self._owner.usage()
 
     def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting for that. Any thread may call this."""

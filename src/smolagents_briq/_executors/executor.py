@@ -13,6 +13,7 @@ from smolagents.local_python_executor import CodeOutput
 from .._backends.briq.backend import DEFAULT_IMAGE, DEFAULT_SLEEP, BriqBackend
 from .._backends.briq.sdk import Client
 from .._backends.protocol import Backend, plan_sandbox
+from .._backends.usage import Usage
 from .._concurrency.threads import in_thread
 from .._core.events import OnEvent, check_callback
 from .._core.lifecycle import Lifecycle
@@ -209,6 +210,10 @@ class Executor(Owned):
         if the data is damaged, too large or of a later version, and `ExecutionTimeout` after `transfer_timeout`.
         """
         return await self._owner.call("restore", self._restore, data)
+
+    def usage(self) -> Usage:
+        """What the sandbox has used so far. It sends no request, and answers in every state, from any thread."""
+        return self._owner.usage()
 
     async def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting. Its caller gets `ExecutionInterrupted`."""

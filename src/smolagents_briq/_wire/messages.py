@@ -119,6 +119,8 @@ class Report(Message):
     """A message from the guest, with the text that the job has printed since the command's cursor."""
 
     text: str = ""
+    cpu_ms: int = 0  # These two are the totals of this boot of the supervisor, unless the host counts for itself.
+    peak_bytes: int = 0
 
 
 @dataclass(frozen=True)
