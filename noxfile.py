@@ -106,6 +106,16 @@ def bench(session):
     """All of benchmarks/, or those named."""
     install(session, "test", "bench")
     session.run("python", "-m", "compileall", "-q", "src")
-    everything = ["latency", "starts", "footprint", "install", "throughput", "folders", "snapshots", "service_load"]
+    everything = [
+        "latency",
+        "starts",
+        "footprint",
+        "install",
+        "throughput",
+        "folders",
+        "snapshots",
+        "service_load",
+        "proxy",
+    ]
     for name in session.posargs or everything:
         session.run("python", f"benchmarks/{name}.py", env={"PYTHONPATH": "tests:docs/examples"})

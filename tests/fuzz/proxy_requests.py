@@ -14,17 +14,20 @@ import smolagents  # noqa: F401 (before the instrumenting, which is only for our
 for name in [name for name in sys.modules if name.partition(".")[0] == "h11"]:
     del sys.modules[name]
 
-with atheris.instrument_imports(include=["h11", "smolagents_briq._backends.local.proxy"]):
+with atheris.instrument_imports(
+    include=["h11", "smolagents_briq._backends.allowlist", "smolagents_briq._backends.local.proxy"]
+):
     import h11
 
+    from smolagents_briq._backends.allowlist import Allowlist, Destination, parse_authority
     from smolagents_briq._backends.local.proxy import messages
-    from smolagents_briq._backends.local.proxy.allowlist import Allowlist, Destination, parse_authority
 
 ALLOWLIST = Allowlist(["a.test", "*.b.test:8080", "[::1]:81"])
 SEEDS = [
     b"CONNECT a.test:443 HTTP/1.1\r\nHost: a.test\r\nContent-Length: 0\r\n\r\n",
     b"CONNECT [::1]:81 HTTP/1.0\r\n\r\n",
     b"GET http://x.b.test:8080/path?q#f HTTP/1.1\r\nHost: c.test\r\nProxy-Connection: close\r\n\r\n",
+    b"GET ws://a.test/?\xc3\xa9 HTTP/1.1\r\nHost: a\r\nConnection: upgrade, x, host\r\nUpgrade: websocket\r\nX: 1\r\n\r\n",
     b"POST http://127.0.0.1 HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nContent-Length: 1\r\n\r\n",
 ]
 
@@ -37,7 +40,7 @@ def read(data):
 
 def check(data):
     try:
-        connection, request = read(data)
+        connection, request = read(messages.escape_request_line(data))
     except h11.RemoteProtocolError:
         return
     if not isinstance(request, h11.Request):
@@ -56,6 +59,7 @@ def check(data):
         host, port = parse_authority(headers[b"host"].decode())
         assert Destination(host, port or 80) == destination and passed_on.target.startswith(b"/")
         assert not (b"content-length" in headers and b"transfer-encoding" in headers)
+        assert headers.get(b"upgrade", b"websocket") == b"websocket" and b"via" in headers
         assert reader.trailing_data[0] == b""
 
 

@@ -1,10 +1,13 @@
 """Web servers on loopback, and a resolver that knows only their names, so that a test can reach nothing else."""
 
+import _socket
 import contextlib
 import hashlib
 import http.server
 import ipaddress
+import os
 import socket
+import socketserver
 import ssl
 import threading
 from urllib.parse import unquote
@@ -16,6 +19,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
     """Serves the site's folder. `/redirect/URL` redirects, and a POST gets the digest of its body."""
 
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def __init__(self, request, address, site):
         super().__init__(request, address, site, directory=site.folder)
@@ -79,14 +83,23 @@ class Site(http.server.ThreadingHTTPServer):
         pass
 
 
+def raw_site(handle, certificate=None):
+    """A site that hands each connection's socket to the function."""
+    handler = type("Raw", (socketserver.BaseRequestHandler,), {"handle": lambda self: handle(self.request)})
+    return Site(None, certificate, handler)
+
+
 class Resolver:
-    """Every name under .test is 127.0.0.1, unless `answers` has a list of successive answers for it."""
+    """Every name under .test is 127.0.0.1, unless `answers` has a list of successive answers for it.
+
+    It also stands between every socket and any address that is not loopback. Such an address is noted in
+    `diverted`, and the connection goes to the port on loopback that `ports` gives for it, or else is refused.
+    """
 
     def __init__(self):
-        self.answers, self.lookups = {}, []
-        self._real = socket.getaddrinfo
+        self.answers, self.lookups, self.diverted, self.ports = {}, [], [], {}
 
-    def __call__(self, host, port, *args, **kwargs):
+    def __call__(self, host, port, family=0, type=0, proto=0, flags=0):
         host = host.decode() if isinstance(host, bytes) else host
         try:
             addresses = [str(ipaddress.ip_address(host))]
@@ -96,13 +109,29 @@ class Resolver:
             addresses = self.answers[host].pop(0) if host in self.answers else default
         if not addresses:
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-        assert all(ipaddress.ip_address(each).is_loopback for each in addresses)
-        return [found for each in addresses for found in self._real(each, port, *args, **kwargs)]
+        return [
+            (socket.AF_INET6, socket.SOCK_STREAM, 6, "", (each, port, 0, 0))
+            if ":" in each
+            else (socket.AF_INET, socket.SOCK_STREAM, 6, "", (each, port))
+            for each in addresses
+        ]
+
+    def divert(self, connection, address):
+        if connection.family == socket.AF_UNIX or ipaddress.ip_address(address[0]).is_loopback:
+            return address
+        self.diverted.append(address[:2])
+        if connection.family != socket.AF_INET or address[1] not in self.ports:
+            raise ConnectionRefusedError("No server of the tests' listens there.")
+        return "127.0.0.1", self.ports[address[1]]
 
 
 @contextlib.contextmanager
 def substituted_resolver():
+    """This machine's own proxy is left out too."""
     with pytest.MonkeyPatch.context() as patch:
-        resolver = Resolver()
+        resolver, connect = Resolver(), _socket.socket.connect
         patch.setattr(socket, "getaddrinfo", resolver)
+        patch.setattr(socket.socket, "connect", lambda self, address: connect(self, resolver.divert(self, address)))
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
         yield resolver

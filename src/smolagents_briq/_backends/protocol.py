@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from .._concurrency.timer import Timer
 from .._limits import Limits
+from .secret import Secret
 from .usage import Usage
 
 PACKAGE = Path(__file__).parent.parent
@@ -124,6 +125,11 @@ def check_variables(
         for name, value in (variables or {}).items():
             if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
                 raise ValueError(f"{argument} has a name that is not letters, digits and underscores")
+            if isinstance(value, Secret):
+                raise ValueError(
+                    f"{argument}[{name!r}] is a Secret, which works only in the secret_env of a LocalBackend. "
+                    "If the code may read the value, give it as a str in secret_env."
+                )
             if not isinstance(value, str):
                 raise TypeError(f"{argument}[{name!r}] must be a str, not a {type(value).__name__}")
             if "\0" in value:

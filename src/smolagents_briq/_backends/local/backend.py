@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..._errors import SetupError
 from ..._limits import Limits, check_count, check_seconds
+from ..allowlist import Allowlist
 from ..conditions import Conditions
 from ..protocol import check_variables
+from ..secret import HostOnly, Secret, placeholder
 from .folders import Folder, check_folders
-from .proxy.allowlist import Allowlist
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -23,9 +24,10 @@ class LocalBackend:
     """Describes sandboxes on this machine. It holds none, so one can serve any number of executors.
 
     `python` is the interpreter for the code (by default this one); it needs ipykernel and jupyter-client.
-    `network` is a list of the only hosts that the code may reach, or True for whatever this machine can.
+    `network` is a list of the only hosts that the code may reach, where "*" is every public one, or True for
+    whatever this machine can.
     `install_network` lets our installer reach the package index, whatever the code may reach. `env` and
-    `secret_env` are all of the environment that goes in.
+    `secret_env` are all of the environment that goes in. Of a `Secret`, only a placeholder does.
     `workdir` is a host folder in which the code works, and `mounts` puts others there by name, read-only.
     `memory_mb` bounds each process's memory, and `total_memory_mb` that of all the code's processes together.
     `cpu_seconds` is the CPU time after which a sandbox is ended. `disk_mb` bounds its own folders, by default to
@@ -43,7 +45,7 @@ class LocalBackend:
         network: bool | Iterable[str] = False,
         install_network: bool = False,
         env: Mapping[str, str] | None = None,
-        secret_env: Mapping[str, str] | None = None,
+        secret_env: Mapping[str, str | Secret] | None = None,
         isolation: Literal["auto", "bubblewrap", "landlock", "none"] = "bubblewrap",
         memory_mb: int = 2048,
         total_memory_mb: int | None = None,
@@ -67,11 +69,15 @@ class LocalBackend:
             if isolation == "none":
                 raise ValueError("With isolation='none' the code can write anywhere, so disk_mb cannot hold.")
         workdir, mounts = check_folders(workdir, mounts)
-        plain, self._secret_env = check_variables(env, secret_env)
+        secrets, held = _take_secrets(secret_env)
+        plain, held = check_variables(env, held)
+        self._secret_env = held | {name: HostOnly(secret.value) for name, secret in secrets.items()}
+        hosts = _check_network(network, isolation, [*plain, *held])
+        _check_secrets(secrets, hosts)
         self._settings = Settings(
             python=sys.executable if python is None else os.fspath(python),
             isolation=isolation,
-            network=_check_network(network, isolation, [*plain, *self._secret_env]),
+            network=hosts,
             install_network=install_network,
             memory_mb=check_count("memory_mb", memory_mb),
             total_memory_mb=total_memory_mb,
@@ -79,8 +85,9 @@ class LocalBackend:
             disk_mb=disk_mb,
             workdir=workdir,
             mounts=mounts,
-            variables=plain | self._secret_env,
-            secrets=list(self._secret_env.values()),
+            variables=plain | held,
+            hidden=list(self._secret_env.values()),
+            secrets=secrets,
         )
 
     def __repr__(self) -> str:
@@ -106,7 +113,8 @@ class LocalBackend:
             disk_mb=settings.disk_mb or (settings.memory_mb if has_own_folder else None),
             cpu_seconds=settings.cpu_seconds,
             mounts=list(settings.mounts),
-            secrets=dict.fromkeys(self._secret_env, ()),
+            secrets=dict.fromkeys(self._secret_env, ())
+            | {name: each.hosts.entries for name, each in settings.secrets.items()},
         )
 
     def _new_sandbox(self, limits: Limits) -> Sandbox:
@@ -136,3 +144,25 @@ def _check_network(network: object, isolation: str, variable_names: list[str]) -
         if name.lower() in ("http_proxy", "https_proxy"):
             raise ValueError(f"With a list of hosts in network, {name} names our own proxy. Do not set it.")
     return allowlist
+
+
+def _take_secrets(secret_env: Any) -> tuple[dict[str, Secret], Any]:
+    """Each `Secret`, and `secret_env` as the code will hold it, which is yet to be checked."""
+    if not isinstance(secret_env, Mapping):
+        return {}, secret_env
+    secrets = {name: value for name, value in secret_env.items() if isinstance(value, Secret)}
+    return secrets, {**secret_env, **{name: placeholder(str(name)) for name in secrets}}
+
+
+def _check_secrets(secrets: dict[str, Secret], network: bool | Allowlist) -> None:
+    for name, secret in secrets.items():
+        if not isinstance(network, Allowlist):
+            raise ValueError(
+                f"secret_env[{name!r}] is a Secret, which only the proxy of an isolated sandbox can put into "
+                f"requests. Give network a list that allows its hosts, such as network={secret.hosts}."
+            )
+        for host in secret.hosts.entries:
+            if not network.allows_https_to(host):
+                raise ValueError(
+                    f"secret_env[{name!r}] is for {host!r}, which network does not allow. Add it there."
+                )

@@ -16,6 +16,7 @@ from ..._errors import SetupError, TransportError
 from ..._guest.supervisor import mount_links
 from ..._guest.supervisor.options import Options
 from ..._limits import Limits
+from ..allowlist import Allowlist
 from ..protocol import KERNEL_REQUIREMENTS, Needs, Record, ReplyLost
 from ..stream import StreamTransport
 from ..usage import Usage
@@ -26,7 +27,6 @@ from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
 from .packages.view import PackageView
 from .process import GuestProcess
-from .proxy.allowlist import Allowlist
 from .proxy.gateway import Gateway
 from .settings import Settings
 
@@ -74,10 +74,10 @@ class LocalSandbox:
         if self._settings.install_network:
             plan = self._add_packages(plan)
         if isinstance(self._settings.network, Allowlist):
-            self._gateway = Gateway(self._settings.network, self.label, self._settings.secrets)
-            plan = replace(
-                plan, proxy=self._gateway.guest_end, variables={**self._gateway.variables, **plan.variables}
+            self._gateway = Gateway(
+                self._settings.network, self.label, self._settings.hidden, self._settings.secrets
             )
+            plan = self._gateway.add_to(plan)
         ours, theirs = socket.socketpair()
         self._transport = StreamTransport(ours)
         with theirs:
@@ -102,13 +102,13 @@ class LocalSandbox:
 
     async def serve(self, record: Record) -> None:
         if self._gateway:
-            await self._gateway.serve()
+            await self._gateway.serve(record)
 
     async def provide(self, needs: Needs, limits: Limits) -> Needs:
         return await self._packages.provide(needs, limits, self._may_code_run) if self._packages else needs
 
     def take_notice(self) -> str:
-        refusal = self._gateway.proxy.take_refusal() if self._gateway else ""
+        refusal = self._gateway.proxy.take_notice() if self._gateway else ""
         return f"{refusal} {self._caps.notice if self._caps else ''}".strip()
 
     def measure(self, usage: Usage) -> Usage:

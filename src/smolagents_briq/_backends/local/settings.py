@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .proxy.allowlist import Allowlist
+from ..allowlist import Allowlist
+from ..secret import Secret
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What `LocalBackend` hands to each of its sandboxes. `variables` holds both `env` and `secret_env`."""
+    """What `LocalBackend` hands to each of its sandboxes.
+
+    `variables` holds both `env` and `secret_env`, with a placeholder for each of `secrets`. `hidden` has the real
+    values of all of `secret_env`.
+    """
 
     python: str
     isolation: str
@@ -22,4 +27,5 @@ class Settings:
     workdir: str | None
     mounts: dict[str, str]
     variables: dict[str, str] = field(repr=False)
-    secrets: list[str] = field(repr=False)
+    hidden: list[str] = field(repr=False)
+    secrets: dict[str, Secret]

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 import h11
 import pytest
 
-from smolagents_briq._backends.local.proxy.allowlist import Allowlist
+from smolagents_briq._backends.allowlist import Allowlist, Destination
 from smolagents_briq._backends.local.proxy.messages import ProxyError, route
 
 LIST = Allowlist(["API.example.", "*.cdn.example", "db.example:5432", "10.0.0.5:8080", "[::1]:81", "fd00::1", "faß.example"])  # fmt: skip
@@ -76,8 +76,20 @@ def test_what_is_passed_on_names_the_checked_host_and_has_one_length():
         (b"Host", b"a.cdn.example:8080"),
         (b"Transfer-Encoding", b"chunked"),
         (b"X-Kept", b"1"),
+        (b"Via", b"1.1 smolagents-briq"),
         (b"Connection", b"close"),
     ]
+
+
+def test_headers_that_connection_names_stay_behind_but_the_length_does_not():
+    headers = [
+        ("Connection", "X-One , content-length"),
+        ("connection", "x-two,Host"),
+        ("X-ONE", "1"),
+        ("X-Two", "2"),
+    ]
+    request = route_of("POST http://api.example/", *headers, ("Content-Length", "3"), ("Upgrade", "h2c"))[1]
+    assert [name for name, _ in request.headers] == [b"host", b"content-length", b"via", b"connection"]
 
 
 @pytest.mark.parametrize(
@@ -86,10 +98,21 @@ def test_what_is_passed_on_names_the_checked_host_and_has_one_length():
         *("127.0.0.1", "127.9.9.9", "0.0.0.0", "10.0.0.6", "172.16.0.1", "192.168.1.1", "169.254.0.1", "100.64.0.1"),
         *("224.0.0.1", "255.255.255.255", "::", "::1", "fe80::1", "fd00::2", "fec0::1", "ff0e::1"),
         *("::ffff:127.0.0.1", "::ffff:100.64.0.1", "::127.0.0.1", "64:ff9b::10.0.0.6", "2002:a00:6::"),
+        *("192.0.0.100", "192.0.0.192", "192.88.99.1", "198.19.0.1", "203.0.113.1", "168.63.129.16", "240.0.0.1"),
+        *("64:ff9b:1::1", "100::1", "2001::1", "2001:db8::1", "3fff::1", "5f00::1", "::ffff:192.0.0.100"),
     ],
 )  # fmt: skip
 def test_a_name_may_not_lead_to_an_address_that_is_not_public(address):
     assert not LIST.allows_resolved(ip_address(address), 443)
+    assert not Allowlist(["*"]).allows(Destination(ip_address(address), 443))
+
+
+def test_a_star_is_every_public_host_on_any_port_or_on_the_one_given():
+    for host in ("a.example", ip_address("11.0.0.1"), ip_address("2a00::1")):
+        assert Allowlist(["*"]).allows(Destination(host, 8080)) and Allowlist(["*:443"]).allows(
+            Destination(host, 443)
+        )
+        assert not Allowlist(["*:443"]).allows(Destination(host, 80))
 
 
 def test_a_name_may_lead_to_a_public_or_listed_address():
@@ -100,7 +123,7 @@ def test_a_name_may_lead_to_a_public_or_listed_address():
 
 @pytest.mark.parametrize(
     "entry",
-    ["", "*", "*.", "a.*.example", "*example", "https://a.example", "a.example/x", "a.example:", "a.example:0", "a b",
+    ["", "**", "*:", "*:0", "*:http", "*.", "a.*.example", "*example", "https://a.example", "a.example/x", "a.example:", "a.example:0", "a b",
      "a,b", "10.0.0.0/8", "*.10.0.0.1", "127.1", "a..example", "a.example\n", "x" * 64, "\u2603\u200d.example"],
 )  # fmt: skip
 def test_a_bad_entry_is_refused_with_the_forms_that_work(entry):

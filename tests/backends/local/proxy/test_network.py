@@ -29,16 +29,18 @@ def web(tmp_path_factory):
     (folder / "table.csv").write_text("x\n20\n22\n")
     with (
         substituted_resolver() as resolver,
+        pytest.MonkeyPatch.context() as patch,
         Index(folder) as plain,
         Site(folder, authority.issue_cert("data.ok.test")) as secure,
         Site(folder) as unlisted,
     ):
+        (folder / "ca.pem").write_bytes(authority.cert_pem.bytes())
+        patch.setenv("SSL_CERT_FILE", str(folder / "ca.pem"))  # What the host trusts, so does the code.
         yield SimpleNamespace(
             folder=folder,
             resolver=resolver,
             plain=plain,
             unlisted=unlisted,
-            authority=authority.cert_pem.bytes(),
             urls={"http": f"http://data.ok.test:{plain.port}", "https": f"https://data.ok.test:{secure.port}"},
             hosts=[f"{host}:{site.port}" for host in ("*.ok.test", "127.0.0.1") for site in (plain, secure)]
             + [f"inside.test:{unlisted.port}"],
@@ -49,11 +51,8 @@ def web(tmp_path_factory):
 def jail(web, isolation):
     backend = LocalBackend(network=web.hosts, isolation=isolation, secret_env={"TOKEN": "hunter2"})
     with BriqExecutor(backend=backend) as executor:
-        executor.upload(web.authority, "ca.pem")
         executor(
             "import os, socket, subprocess, urllib.request, httpx, requests\n"
-            "for name in 'SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT'.split():\n"
-            "    os.environ[name] = os.path.abspath('ca.pem')\n"
             "def run(*command): return subprocess.run(command, text=True, stdout=-1, stderr=-2).stdout"
         )
         yield executor
@@ -93,7 +92,7 @@ def test_curl_and_git_work_unchanged(jail, web, scheme):
     (repository := web.folder / f"{scheme}-repository").mkdir(exist_ok=True)
     subprocess.run(f"rm -rf .git && {script} && git update-server-info", shell=True, cwd=repository, check=True)
     url = web.urls[scheme]
-    assert jail(f"run('curl', '-sS', '{url}/table.csv')").output == repr("x\n20\n22\n")
+    assert jail(f"run('curl', '-sS', '{url}/table.csv?q=é')").output == repr("x\n20\n22\n")
     assert jail(f"run('git', 'clone', '-q', '{url}/{repository.name}/.git', '{scheme}')").output == "''"
     assert jail.download(f"{scheme}/note") == b"hi\n"
 
@@ -125,6 +124,12 @@ def test_many_requests_at_once_all_get_their_turn(jail, web):
     fetch = f"lambda _: urllib.request.urlopen('{web.urls['http']}/table.csv').read()"
     pool = "__import__('concurrent.futures').futures.ThreadPoolExecutor(16)"
     assert jail(f"with {pool} as pool: pages = list(pool.map({fetch}, range(200)))\nlen(pages), len(set(pages))").output == "(200, 1)"  # fmt: skip
+
+
+def test_responses_that_are_kept_do_not_use_up_the_connections(jail, web):
+    jail.upload(web.folder / "ca.pem", "ca.pem")  # Each request would take far longer to load the whole bundle.
+    kept = f"kept = [requests.get('{web.urls['https']}/table.csv', verify='ca.pem') for _ in range(150)]"
+    assert jail(f"{kept}\nsum(kept.pop().ok for _ in range(150))").output == "150"
 
 
 def test_a_listed_name_may_not_lead_to_an_unlisted_private_address(jail, web):

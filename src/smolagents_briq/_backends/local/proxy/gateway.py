@@ -4,35 +4,53 @@ from __future__ import annotations
 
 import os
 import socket
+import tempfile
 import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import anyio
 
-from ..isolation.plan import PROXY_PORT
-from .allowlist import Allowlist
+from ...allowlist import Allowlist
+from ...protocol import Record
+from ...secret import Secret
+from ..isolation.plan import PROXY_PORT, Plan
+from . import trust
 from .server import Proxy
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 class Gateway:
-    """One sandbox's way out. The isolation is given `guest_end`, and sends the proxy's listener over it."""
+    """One sandbox's way out. The isolation is given `guest_end`, and sends the proxy's listener over it.
 
-    def __init__(self, allowlist: Allowlist, label: str, secrets: list[str]) -> None:
-        self.proxy = Proxy(allowlist, label, secrets)
+    Creating it blocks, and may raise `SetupError`.
+    """
+
+    def __init__(self, allowlist: Allowlist, label: str, hidden: list[str], secrets: Mapping[str, Secret]) -> None:
+        self.proxy = Proxy(allowlist, label, hidden, secrets)
         self._allowlist = allowlist
         self._host_end, self.guest_end = socket.socketpair()
         self._claim = threading.Lock()  # Whichever of `serve` and `close` comes first closes both ends.
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """What HTTP clients read. The code's own servers are reached directly, unless their name is listed."""
+    def add_to(self, plan: Plan) -> Plan:
+        """The plan, with what HTTP clients read. The code's own servers are reached directly, unless listed."""
         url = f"http://127.0.0.1:{PROXY_PORT}"
         direct = ",".join(name for name in _LOOPBACK_NAMES if not self._allowlist.names(name))
         variables = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
-        return variables | {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+        variables |= {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+        readable, authority = list(plan.readable), self.proxy.authority
+        if authority or self.proxy.outbound.has_upstream or trust.host_has_own_authorities():
+            self._folder = tempfile.TemporaryDirectory(prefix="smolagents-certificates-")
+            bundle = Path(self._folder.name, "bundle.pem").resolve()
+            bundle.write_bytes(trust.bundle(authority.certificate if authority else b""))
+            variables |= dict.fromkeys(trust.CLIENT_VARIABLES, str(bundle))
+            readable.append(str(bundle.parent))
+        return replace(plan, proxy=self.guest_end, readable=readable, variables={**variables, **plan.variables})
 
-    async def serve(self) -> None:
+    async def serve(self, record: Record) -> None:
         """Run the proxy until cancelled. The sandbox's process has been started."""
         if not self._claim.acquire(blocking=False):
             return
@@ -43,10 +61,12 @@ class Gateway:
         if descriptors:  # There are none if the sandbox did not start.
             os.set_inheritable(descriptors[0], False)
             with socket.socket(fileno=descriptors[0]) as listener:
-                await self.proxy.serve(listener)
+                await self.proxy.serve(listener, record)
 
     def close(self) -> None:
         """Release what `serve` has not taken over. Any thread may call this."""
         if self._claim.acquire(blocking=False):
             self.guest_end.close()
             self._host_end.close()
+        if self._folder:
+            self._folder.cleanup()

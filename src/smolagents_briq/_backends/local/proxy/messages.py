@@ -6,10 +6,18 @@ import re
 
 import h11
 
-from .allowlist import Destination, parse_authority
+from ...allowlist import Destination, parse_authority
 
-_ABSOLUTE_URL = re.compile(r"http://(?P<authority>[^/?#]*)(?P<path>[^#]*)(?:#.*)?", re.IGNORECASE)
-_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te", b"upgrade"}
+Headers = list[tuple[bytes, bytes]]
+
+CLOSE = (b"Connection", b"close")
+_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+_ABSOLUTE_URL = re.compile(r"(?:http|ws)://(?P<authority>[^/?#]*)(?P<path>[^#]*)(?:#.*)?", re.IGNORECASE)
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"upgrade"),
+    *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
+}
+_FRAMING = {b"content-length", b"transfer-encoding"}
 _MAX_REASON_CHARS = 1000
 
 
@@ -21,6 +29,15 @@ class ProxyError(Exception):
         self.status = status
 
 
+class Refusal(Exception):
+    """The code may not reach this destination. `private` is more of the reason, for the host's log alone."""
+
+    def __init__(self, destination: Destination, reason: str, private: str = "") -> None:
+        super().__init__(f"The connection to {destination} was refused: {reason}.")
+        self.destination = destination
+        self.private = private
+
+
 def route(request: h11.Request) -> tuple[Destination, h11.Request | None]:
     """Where to connect, and the request to send there. A `CONNECT` has none, and gets a tunnel.
 
@@ -28,9 +45,7 @@ def route(request: h11.Request) -> tuple[Destination, h11.Request | None]:
     """
     target = request.target.decode("ascii")  # h11 lets nothing else through.
     if request.method == b"CONNECT":
-        if any(
-            name in (b"content-length", b"transfer-encoding") and value != b"0" for name, value in request.headers
-        ):
+        if any(name in _FRAMING and value != b"0" for name, value in request.headers):
             raise ProxyError(400, "A CONNECT request has no body.")
         return _destination(target, 443), None
     url = _ABSOLUTE_URL.fullmatch(target)
@@ -39,25 +54,50 @@ def route(request: h11.Request) -> tuple[Destination, h11.Request | None]:
     destination = _destination(url["authority"], 80)
     path = url["path"] if url["path"].startswith("/") else "/" + url["path"]
     # The URL was checked, so the client's own Host must not select another site on the same server.
-    host = str(destination).removesuffix(":80").encode()
-    headers = [(b"Host", host), *_end_to_end(request, also_without=b"host")]
+    headers = [(b"Host", str(destination).removesuffix(":80").encode()), *_end_to_end(request)]
+    # A connection carries one exchange, since the next may be for another destination.
+    headers += _WEBSOCKET if _is_websocket(request) else [CLOSE]
     return destination, h11.Request(method=request.method, target=path, headers=headers)
 
 
-def forwarded(response: h11.Response) -> h11.Response:
-    return h11.Response(status_code=response.status_code, reason=response.reason, headers=_end_to_end(response))
+def decrypted_headers(request: h11.Request, destination: Destination) -> Headers:
+    """The headers to pass on from inside a tunnel. Raises `Refusal` if the request is for another site."""
+    if request.method == b"CONNECT" or not request.target.startswith(b"/"):
+        raise ProxyError(400, "A request to the host of a secret names a path, and not a URL or a tunnel.")
+    for name, value in request.headers:
+        if name == b"host" and (named := _destination(value.decode("latin-1"), destination.port)) != destination:
+            raise Refusal(named, f"the Host header names it in a tunnel to {destination}")
+    if _is_websocket(request):
+        raise ProxyError(501, "The sandbox's proxy carries no WebSocket to the host of a secret. Use HTTPS.")
+    return [(b"Host", str(destination).removesuffix(":443").encode()), *_end_to_end(request)]
+
+
+def response_headers(response: h11.Response | h11.InformationalResponse) -> Headers:
+    return _end_to_end(response) + (_WEBSOCKET if response.status_code == 101 else [])
 
 
 def error_response(error: ProxyError) -> tuple[h11.Response, bytes]:
     """The text is also the reason phrase, because that is all that most clients show of a failed `CONNECT`."""
     body = f"{error}\n".encode()
     reason = re.sub(r"[^ -~]", "?", str(error))[:_MAX_REASON_CHARS]
-    headers = [
-        ("Content-Type", "text/plain; charset=utf-8"),
-        ("Content-Length", str(len(body))),
-        ("Connection", "close"),
-    ]
+    headers = [(b"Content-Type", b"text/plain; charset=utf-8"), (b"Content-Length", b"%d" % len(body)), CLOSE]
     return h11.Response(status_code=error.status, reason=reason, headers=headers), body
+
+
+def escape_request_line(data: bytes) -> bytes:
+    """Percent-encode what is not ASCII in the first line. curl sends a query as it was typed, which h11 refuses."""
+    line, newline, rest = data.partition(b"\n")
+    return re.sub(rb"[\x80-\xff]", lambda byte: b"%%%02X" % ord(byte[0]), line) + newline + rest
+
+
+def tokens(headers: Headers, name: bytes) -> list[bytes]:
+    """The items of a header that holds a list, in lower case."""
+    values = (value for each, value in headers if each.lower() == name)
+    return [item.strip().lower() for value in values for item in value.split(b",") if item.strip()]
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
 
 
 def _destination(authority: str, default_port: int) -> Destination:
@@ -68,10 +108,16 @@ def _destination(authority: str, default_port: int) -> Destination:
     return Destination(host, port or default_port)
 
 
-def _end_to_end(message: h11.Request | h11.Response, also_without: bytes = b"") -> list[tuple[bytes, bytes]]:
-    """The headers to pass on. Each connection carries one exchange, so that each request is checked."""
-    dropped = {*_HOP_BY_HOP, also_without}
-    if any(name == b"transfer-encoding" for name, _ in message.headers):
+def _is_websocket(request: h11.Request) -> bool:
+    """No other upgrade is passed on. HTTP/2, for one, could go on to name another site."""
+    return tokens(request.headers.raw_items(), b"upgrade") == [b"websocket"]
+
+
+def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    """The headers to pass on, by section 7.6 of RFC 9110, apart from a request's Host."""
+    headers = message.headers.raw_items()
+    dropped = {*_HOP_BY_HOP, *tokens(headers, b"connection"), b"host"} - _FRAMING
+    if tokens(headers, b"transfer-encoding"):
         dropped.add(b"content-length")  # With both, the next reader could find a second message in the body.
-    kept = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
-    return [*kept, (b"Connection", b"close")]
+    kept = [(name, value) for name, value in headers if name.lower() not in dropped]
+    return [*kept, (b"Via", message.http_version + b" smolagents-briq")]

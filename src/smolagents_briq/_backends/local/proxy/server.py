@@ -1,179 +1,132 @@
-"""The proxy's server: it accepts the sandbox's connections, checks where each leads, and connects."""
+"""The proxy's server: it accepts the sandbox's connections, and sees each one through."""
 
 from __future__ import annotations
 
-import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
 import anyio
 import h11
-from anyio.abc import ByteStream, SocketStream, TaskStatus
+from anyio.abc import TaskStatus
 
-from ...._concurrency.event_loop import EventLoop
-from ...._concurrency.threads import start_thread, wait
-from ...._telemetry import logger
-from ...._wire.text import redact
-from . import messages, relay, sockets
-from .allowlist import Address, Allowlist, Destination
+from ...._errors import SetupError
+from ...allowlist import Allowlist
+from ...protocol import Record
+from ...secret import Secret
+from . import messages
 from .messages import ProxyError
+from .outbound import Outbound
+from .relay import Exchanges
+from .reporter import Reporter, send_error
+from .slots import Slot, Slots
+from .streams import CONNECTION_ERRORS, LINGER, AcceptedStream, Peer
+from .substitution import Substitution
+from .tunnel import Tunnel
 
-MAX_CONNECTIONS = 64
-QUEUE_TIMEOUT = 10.0
+if TYPE_CHECKING:
+    from .authority import Authority
+
 REQUEST_TIMEOUT = 30.0
-LOOKUP_TIMEOUT = 30.0
-CONNECT_TIMEOUT = 10.0
-MAX_LOOKUPS = 8
-_MAX_LOGGED = 100
 _ACCEPT_RETRY_DELAY = 0.1
 
 
 class Proxy:
-    """Carries one sandbox's HTTP and HTTPS to the allowed hosts, and nowhere else.
+    """Carries one sandbox's HTTP and HTTPS to the allowed hosts, and nowhere else. Creating it blocks.
 
     It runs in the host, and treats both the sandbox and the servers as hostile: nothing that they send makes
-    `serve` raise, and connections, lookups, buffers and log lines are all bounded.
+    `serve` raise, and connections, lookups, buffers and log lines are all bounded. It decrypts only the tunnels
+    to the hosts of `secrets`. No log line or event shows a text in `hidden`.
     """
 
-    def __init__(self, allowlist: Allowlist, label: str, secrets: Iterable[str] = ()) -> None:
+    def __init__(
+        self, allowlist: Allowlist, label: str, hidden: Iterable[str], secrets: Mapping[str, Secret]
+    ) -> None:
+        self.authority = _make_authority(label) if secrets else None
+        self.outbound = Outbound(allowlist, needs_tls=bool(secrets))
+        self._reporter = Reporter(allowlist, label, hidden)
         self._allowlist = allowlist
-        self._label = label
-        self._secrets = list(secrets)
-        self._slots = anyio.Semaphore(MAX_CONNECTIONS)
-        self._lookups = anyio.Semaphore(MAX_LOOKUPS)
-        self._logged: set[Destination] = set()
-        self._refusal = ""
+        self._secrets = secrets
+        self._slots = Slots()
 
-    def take_refusal(self) -> str:
-        """The latest refusal since the last call, if any. curl and git do not show its text."""
-        refusal, self._refusal = self._refusal, ""
-        return refusal
+    def take_notice(self) -> str:
+        """The latest refusal since the last call, if any."""
+        notice, self._reporter.notice = self._reporter.notice, ""
+        return notice
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, record: Record) -> None:
         """Run until cancelled, and then close every connection."""
+        self._reporter.record = record
         listener.setblocking(False)
         async with anyio.create_task_group() as connections:
             while True:
+                await anyio.wait_readable(listener)
                 try:
-                    stream = await sockets.accept(listener)
+                    stream = AcceptedStream(listener.accept()[0])
                 except OSError:  # The host has no descriptor free, or the client has already gone.
                     await anyio.sleep(_ACCEPT_RETRY_DELAY)
                     continue
                 # Nothing more is accepted until this connection has a slot, or has been turned away.
                 await connections.start(self._handle, stream)
 
-    async def _handle(self, stream: ByteStream, task_status: TaskStatus[None]) -> None:
-        client = relay.Peer(stream, h11.SERVER)
+    async def _handle(self, stream: AcceptedStream, task_status: TaskStatus[None]) -> None:
+        client = Peer(stream, h11.SERVER)
         async with stream:
-            if not await self._take_slot():
-                text = f"The sandbox already has {MAX_CONNECTIONS} connections open. Close some, and try again."
-                await _finish(client, ProxyError(503, text))
+            slot = await self._slots.take(stream.descriptor)
+            if slot is None:
+                text = f"The sandbox already has {len(self._slots)} connections open. Close some, and try again."
+                await send_error(client, ProxyError(503, text))
+                await _hang_up(client)
                 task_status.started()
                 return
             task_status.started()
             try:
-                await self._carry(client)
-            except ProxyError as error:
-                await _finish(client, error)
-            except relay.CONNECTION_ERRORS:
-                pass
-            except Exception:  # Such as no thread for a lookup. It must not end the other connections.
-                logger.exception("Sandbox %s: the proxy failed to carry a request", self._label)
-                await _finish(client, ProxyError(500, "The sandbox's proxy failed. The host's log says why."))
-            else:
-                await _finish(client, None)
+                with slot.scope:
+                    async with self._reporter.answering(client):
+                        await self._carry(client, slot)
+                    await _hang_up(client)
             finally:
-                self._slots.release()
+                self._slots.release(slot)
 
-    async def _take_slot(self) -> bool:
-        with anyio.move_on_after(QUEUE_TIMEOUT):
-            await self._slots.acquire()
-            return True
-        return False
-
-    async def _carry(self, client: relay.Peer) -> None:
-        destination, request = messages.route(await _read_request(client))
-        async with await self._connect(destination) as server:
-            if request is None:
-                await relay.tunnel(client, server)
-            else:
-                await relay.exchange(client, relay.Peer(server, h11.CLIENT), request)
-        if client.http.our_state is h11.SEND_RESPONSE:
-            raise ProxyError(502, f"{destination} did not send an HTTP response.")
-
-    async def _connect(self, destination: Destination) -> SocketStream:
-        # The list is checked first, because even a lookup would carry the name out.
-        if not self._allowlist.allows(destination):
-            raise self._refuse(destination, "it is not on the sandbox's list of hosts")
-        resolved = await self._resolve(destination)
-        allowed = [each for each in resolved if self._allowlist.allows_resolved(each, destination.port)]
-        if not allowed:
-            private = Destination(resolved[0], destination.port)
-            raise self._refuse(destination, f"it leads to {private}, which is not public and is not listed itself")
-        reason = f"there was no answer in {CONNECT_TIMEOUT:g} s"
-        for address in allowed:
-            try:
-                with anyio.move_on_after(CONNECT_TIMEOUT):
-                    # By address, since a second lookup of the name could give one that was not checked.
-                    return await anyio.connect_tcp(address, destination.port)
-            except OSError as error:
-                reason = str(error.__cause__ or error)
-        raise ProxyError(502, f"{destination} is allowed, but could not be reached: {reason}.")
-
-    async def _resolve(self, destination: Destination) -> list[Address]:
-        host, port = destination.host, destination.port
-        if not isinstance(host, str):
-            return [host]
+    async def _carry(self, client: Peer, slot: Slot) -> None:
         try:
-            with anyio.fail_after(LOOKUP_TIMEOUT):
-                await self._lookups.acquire()
-                try:
-                    lookup = start_thread(lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-                except RuntimeError:
-                    self._lookups.release()
-                    raise
-                # A lookup cannot be cancelled, so one that is abandoned counts until its thread ends.
-                loop = EventLoop()
-                lookup.add_done_callback(lambda _: loop.call(self._lookups.release))
-                await wait(lookup)
-            found = lookup.result()
-        except OSError as error:
-            reason = error.strerror or "the lookup timed out"
-            raise ProxyError(502, f"{host} is allowed, but its name was not resolved: {reason}.") from None
-        return list(dict.fromkeys(ip_address(address[0]) for *_, address in found))
+            with anyio.fail_after(REQUEST_TIMEOUT):
+                destination, request = messages.route(await client.receive_request())
+        except TimeoutError:
+            raise ProxyError(408, f"The sandbox's proxy got no request in {REQUEST_TIMEOUT:g} s.") from None
+        try:
+            server, request = await self.outbound.connect(destination, request)
+        except ProxyError:
+            self._reporter.connection(destination, allowed=True)
+            raise
+        async with server:
+            if request:
+                self._reporter.connection(destination, allowed=True)
+                await Exchanges(client, Peer(server, h11.CLIENT), slot).carry_one(request)
+                return
+            await client.receive()  # This is the end of the CONNECT request, which has no body.
+            await client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
+            slot.is_idle = True
+            tunnel = Tunnel(client.detach(), server, destination, slot, self._reporter)
+            if self.authority and any(secret.hosts.lists(destination) for secret in self._secrets.values()):
+                await tunnel.carry_with_secrets(
+                    Substitution(self._secrets, destination), self.authority, self.outbound
+                )
+            else:
+                await tunnel.carry(self._allowlist)
 
-    def _refuse(self, destination: Destination, reason: str) -> ProxyError:
-        text = f"The connection to {destination} was refused: {reason}."
-        if destination not in self._logged and len(self._logged) < _MAX_LOGGED:
-            self._logged.add(destination)
-            # The code may have put a secret in the host's name, which has since been changed to lower case.
-            logger.warning("Sandbox %s: %s", self._label, redact(text, self._secrets, re.IGNORECASE))
-        self._refusal = f"{text} The code may use only: {', '.join(self._allowlist.entries)}"
-        return ProxyError(403, self._refusal)
 
-
-async def _read_request(client: relay.Peer) -> h11.Request:
+def _make_authority(label: str) -> Authority:
     try:
-        with anyio.fail_after(REQUEST_TIMEOUT):
-            request = await client.receive()
-    except TimeoutError:
-        raise ProxyError(408, f"The sandbox's proxy got no request in {REQUEST_TIMEOUT:g} s.") from None
-    except h11.RemoteProtocolError as error:
-        raise ProxyError(error.error_status_hint, "The sandbox's proxy could not read this as HTTP.") from None
-    if not isinstance(request, h11.Request):
-        raise anyio.BrokenResourceError
-    return request
+        from .authority import Authority
+    except ImportError:
+        raise SetupError("A Secret needs cryptography. Install the extra smolagents-briq[secrets].") from None
+    return Authority(label)
 
 
-async def _finish(client: relay.Peer, error: ProxyError | None) -> None:
-    """Send the error, if any, and let the client hang up first: closing with input unread would reset it."""
-    with anyio.move_on_after(relay.LINGER), suppress(*relay.CONNECTION_ERRORS):
-        if error:
-            response, body = messages.error_response(error)
-            await client.send(response)
-            with suppress(h11.LocalProtocolError):  # The response to a HEAD request has no body.
-                await client.send(h11.Data(body))
+async def _hang_up(client: Peer) -> None:
+    """Let the client close first: closing with input unread would reset the connection, and lose our last words."""
+    with anyio.move_on_after(LINGER), suppress(*CONNECTION_ERRORS):
         await client.stream.send_eof()
         await client.discard_input()
