@@ -26,7 +26,7 @@ from smolagents_briq import (
     stream_agent,
 )
 from smolagents_briq.testing import ScriptedModel
-from support.helpers import agent_for, until
+from support.helpers import agent_for, on_one_loop_each, until
 from support.models import StuckModel
 
 pytestmark = pytest.mark.anyio
@@ -186,6 +186,7 @@ async def test_poison_ends_the_run_with_no_further_model_call(toy):
     assert agent.model.calls == 1
 
 
+@on_one_loop_each
 async def test_cancelling_reaches_a_managed_agent(backend, toy, memory_cloud):
     helper = agent_for(
         toy.blocking, model=(model := ScriptedModel("spin", "unused")), name="helper", description="."
@@ -269,6 +270,7 @@ async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():
     assert (manager.model.calls, model.calls) == (1, 1)
 
 
+@on_one_loop_each
 async def test_cancelling_stops_the_action_of_an_agent_that_is_called_without_a_sandbox(backend):
     printed = []
     async with AsyncBriqExecutor(backend=backend, on_output=printed.append, execution_timeout=600) as executor:

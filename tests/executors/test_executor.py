@@ -19,7 +19,7 @@ from smolagents_briq import (
     LocalBackend,
     SetupError,
 )
-from support.helpers import agent_for, local_backend, on_one_loop_each, until
+from support.helpers import agent_for, local_backend, until
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,6 @@ pytestmark = pytest.mark.anyio
     ],
     indirect=["make_backend"],
 )
-@on_one_loop_each
 async def test_a_mishap_poisons_by_default(backend, code, kind):
     async with AsyncBriqExecutor(backend=backend, execution_timeout=0.5) as executor:
         with pytest.raises(kind):

@@ -23,7 +23,7 @@ from smolagents_briq._backends.briq.backend import BriqSandbox
 from smolagents_briq._core import channel
 from smolagents_briq._pool import pool as _pool
 from support.fake_briq import BriqError, Held, forbidden
-from support.helpers import IN_MEMORY, run_script, until
+from support.helpers import IN_MEMORY, on_one_loop_each, run_script, until
 
 pytestmark = pytest.mark.anyio
 
@@ -34,6 +34,7 @@ def make_pool(memory_cloud, monkeypatch):
     return lambda **sizes: ExecutorPool(lambda: AsyncBriqExecutor(client=memory_cloud.client()), **sizes)
 
 
+@on_one_loop_each
 async def test_each_lease_has_a_sandbox_of_its_own(backend):
     async with ExecutorPool(lambda: AsyncBriqExecutor(backend=backend), warm=1, limit=2) as pool:
         for _ in range(2):
