@@ -209,6 +209,24 @@ time.sleep(60)
     assert await output(executor, "final_answer('second')") == "second"
 
 
+async def test_usage_counts_a_child_that_has_exited(executor, kind, shared_cloud):
+    code = """
+import os, time
+if not os.fork():
+    memory = b'x' * (200 * 2**20)
+    while time.process_time() < 1: pass
+    os._exit(0)
+os.wait()
+"""
+    before = executor.usage()
+    await executor.execute(code)
+    requests, after = shared_cloud.count(), executor.usage()
+    assert 0.95 <= after.cpu_seconds - before.cpu_seconds < 1.25  # A loaded machine makes our own share vary.
+    assert 200 < after.peak_memory_mb < 600 and after.seconds > before.seconds + 1
+    assert after.actions == before.actions + 1 and (after.cost_cents is None) == (kind != "briq")
+    assert shared_cloud.count() == requests
+
+
 async def test_none_of_our_code_imports_from_the_working_folder(executor, kind, shared_cloud, tmp_path):
     libraries = [
         "IPython",
@@ -228,6 +246,7 @@ async def test_none_of_our_code_imports_from_the_working_folder(executor, kind, 
     wheel = make_wheel(tmp_path, "extra", "extra")
     await executor.upload(tmp_path, ".")
     try:
+        used = executor.usage().cpu_seconds
         await crash(executor)
         if kind == "briq":
             shared_cloud.machine.wake_cold()
@@ -235,6 +254,7 @@ async def test_none_of_our_code_imports_from_the_working_folder(executor, kind, 
         await executor.send_tools({"double": double, "host": Host(lambda _: [noon, Image.new("L", (2, 2))])})
         assert (await output(executor, "final_answer(host(double(1)))"))[0] == noon
         assert await executor.restore(await executor.snapshot()) == {}
+        assert executor.usage().cpu_seconds > used  # It carries over to a new kernel, and to a new boot.
         await executor.send_variables({"array": np.arange(3)})
         with pytest.raises(CodeError, match="'語' / 0"):
             await executor.execute("1 + '語' / 0")
@@ -262,6 +282,7 @@ async def test_a_whole_life_leaves_nothing(kind, cloud, tmp_path, monkeypatch, c
     executor = AsyncBriqExecutor(None, AgentLogger(), backend=backend, execution_timeout=10 * PATIENCE)
     earlier = set(psutil.Process().children(recursive=True))
     assert (executor.lifecycle, executor.sandbox) == (Lifecycle.CREATING, None)
+    assert (executor.usage().seconds, executor.usage().cpu_seconds) == (0, 0)
     with pytest.raises(ExecutorUnusable, match="until started"):
         await executor.execute("1")
     async with anyio.create_task_group() as tasks:
@@ -296,6 +317,8 @@ async def test_a_whole_life_leaves_nothing(kind, cloud, tmp_path, monkeypatch, c
     for call in (executor.start, executor.list_files):
         with pytest.raises(ExecutorUnusable, match=r"unusable.*closed"):
             await call()
+    usage = executor.usage()
+    assert usage == executor.blocking.usage() and usage.actions == 6 and usage.cpu_seconds > 0
     moves = ["creating -> ready", "closing", "destroyed"]
     assert caplog.messages[-3:] == [f"Sandbox {sandbox}: {move}" for move in moves]
     assert "poisoned" not in caplog.text and "installing what is missing" in capsys.readouterr().out

@@ -59,6 +59,7 @@ class SandboxInfo:
     id: str
     name: str | None
     state: str
+    cost_cents_so_far: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,7 +252,7 @@ class Cloud:
 
     def info(self, id):
         state = self.find(id).state
-        return SandboxInfo(id, self.rows[id]["name"], state)
+        return SandboxInfo(id, self.rows[id]["name"], state, self.rows[id]["costCentsSoFar"])
 
     def find(self, id):
         machine = self.machines.get(id)
@@ -342,7 +343,8 @@ class Sandbox:
         self._client._request("write_file", {"path": path}, apply)
 
     def refresh(self):
-        return self._client._request("refresh", {}, lambda: self._cloud.info(self._id))
+        self.info = self._client._request("refresh", {}, lambda: self._cloud.info(self._id))
+        return self.info
 
     def stop(self, *, cold=False):
         machine = self._client._request("stop", {}, lambda: self._cloud.find(self._id))

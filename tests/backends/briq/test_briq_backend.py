@@ -32,7 +32,7 @@ from support.fake_briq import (
     unanswered,
 )
 from support.forgery import forge
-from support.helpers import agent_for, until, wait_until
+from support.helpers import PATIENCE, agent_for, until, wait_until
 from support.tools import Host, double
 
 pytestmark = pytest.mark.anyio
@@ -355,3 +355,25 @@ async def test_a_sandbox_that_is_already_gone_counts_as_destroyed(memory_cloud):
         memory_cloud.inject("destroy", gone)
         memory_cloud.destroy(executor.sandbox.id)
     assert executor.lifecycle is Lifecycle.DESTROYED and memory_cloud.count("destroy") == 1
+
+
+def test_the_cost_is_fetched_when_it_is_old_and_outlasts_the_sandbox(memory_cloud, monkeypatch):
+    with BriqExecutor(client=memory_cloud.client()) as executor:
+        row = memory_cloud.rows[executor.sandbox.id]
+        row["costCentsSoFar"] = 3
+        executor("echo 1")
+        assert executor.usage().cost_cents == 0 and not memory_cloud.count("refresh")
+        monkeypatch.setattr("smolagents_briq._backends.briq.sandbox._PRICE_SECONDS", 0)
+        monkeypatch.setattr("smolagents_briq._backends.briq.sandbox._LAST_PRICE_SECONDS", PATIENCE)
+        executor("echo 2")
+        wait_until(lambda: executor.usage().cost_cents == 3)
+        row["costCentsSoFar"] = 4
+    assert executor.usage().cost_cents == 4
+
+
+def test_a_forged_usage_is_still_a_number_that_never_falls(memory_cloud):
+    with BriqExecutor(client=memory_cloud.client()) as executor:
+        for figure in (10**400, -1):
+            memory_cloud.inject("exec", forge(cpu_ms=figure, peak_bytes=figure))
+            executor("echo 1")
+            assert 0 < executor.usage().cpu_seconds < 1e20 and 0 < executor.usage().peak_memory_mb < 1e20

@@ -60,6 +60,16 @@ def test_a_busy_loop_is_capped_while_a_thread_is_in_a_host_tool():
         assert ended
 
 
+def test_children_that_nobody_waits_for_are_counted():
+    with start("bubblewrap") as executor:
+        executor(BURN + "import contextlib; signal.signal(signal.SIGCHLD, signal.SIG_IGN)")
+        for children, seconds in ((1, 0.5), (50, 0.02)):
+            before = executor.usage().cpu_seconds
+            wait = "with contextlib.suppress(OSError): os.wait()"
+            executor(f"for _ in range({children}):\n  burn_in_child({seconds})\n  {wait}\ntime.sleep(0.2)")
+            assert executor.usage().cpu_seconds - before > 0.7 * children * seconds  # The short ones are sampled.
+
+
 @pytest.fixture(scope="module", params=["bubblewrap", "landlock"])
 def small(request):
     with start(request.param, disk_mb=30) as executor:

@@ -15,6 +15,7 @@ import sys
 import time
 
 RELAY = "guest/_backends/briq/relay.py"
+OPTIONS = '{"reports_usage": true}'
 
 
 def main(name: str, files: "dict[str, str]", message: str) -> None:
@@ -57,7 +58,7 @@ def _start_supervisor(files: "dict[str, str]", work: str) -> bool:
         listener.listen()  # here, so that the first message can queue while the supervisor starts
         with open("supervisor.log", "w") as log:
             subprocess.Popen(
-                [sys.executable, "guest/_guest/__main__.py", "supervisor.server", "listen", work],
+                [sys.executable, "guest/_guest/__main__.py", "supervisor.server", "listen", work, OPTIONS],
                 stdin=listener.fileno(),
                 stdout=log,
                 stderr=log,

@@ -82,7 +82,7 @@ class CommandSandbox(RemoteSandbox):
             "python": "" if is_plain else self._python,
             "files": guest_files(),
             "variables": self._env | self._secret_env,
-            "options": json.dumps({"silence_seconds": _SILENCE_SECONDS}),
+            "options": json.dumps({"silence_seconds": _SILENCE_SECONDS, "reports_usage": True}),
         }
         try:
             self._process = process = CommandProcess(argv, self._command_environment())

@@ -16,5 +16,6 @@ class Options:
     total_memory_mb: int = 0
     max_processes: int = 0
     silence_seconds: float = 0  # after so long with no word from the host, the stream counts as ended
+    reports_usage: bool = False  # for a host that cannot see the processes itself
     is_workdir: bool = False
     mounts: dict[str, str] = field(default_factory=dict)

@@ -15,24 +15,43 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from ..._wire import framing
-from ..._wire.messages import pack, unpack_command
+from ..._wire.messages import Command, Reply, Report, pack, unpack_command
 from .. import processes, sockets
+from ..metering import Meter
 from ..script_file import ScriptFile
 from .folders import Folders
-from .jobs import Supervisor
+from .jobs import Job, Supervisor
 from .memory import MemoryWatch
 from .operations import Operations
 from .options import Options
 
 _HEADROOM_MB = 512  # beyond the code's own limit, for transfers and the installer
+_FRESH_SECONDS = 0.02  # A count that is this recent will do, so quick actions do not pay for one each.
 
 
-def main(mode: str, work: str, options_json: str = "{}") -> None:
+class MeteredSupervisor(Supervisor):
+    """Adds the sandbox's usage to each report."""
+
+    def __init__(self, perform: Callable[[Job], Reply]) -> None:
+        super().__init__(perform)
+        self._meter = Meter(os.getpid())
+        threading.Thread(target=self._meter.run, daemon=True).start()
+
+    def handle(self, command: Command, is_superseded: Callable[[], bool] = lambda: False) -> Report:
+        with self._meter.attending():
+            report = super().handle(command, is_superseded)
+        self._meter.count(unless_within=_FRESH_SECONDS)
+        return replace(report, cpu_ms=round(self._meter.cpu_seconds * 1000), peak_bytes=self._meter.peak_bytes)
+
+
+def main(mode: str, work: str, options_json: str) -> None:
     options = Options(**json.loads(options_json))
     processes.become_supervisor()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals that it handles
@@ -45,7 +64,7 @@ def main(mode: str, work: str, options_json: str = "{}") -> None:
         sys.exit(str(error))
     os.chdir(folders.state)
     operations = Operations(folders, memory)
-    supervisor = Supervisor(operations.perform)
+    supervisor = (MeteredSupervisor if options.reports_usage else Supervisor)(operations.perform)
     threading.Thread(target=supervisor.work, daemon=True).start()
     if mode == "listen":
         _serve_relays(supervisor, socket.socket(fileno=0))
