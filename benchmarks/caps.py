@@ -1,17 +1,25 @@
-"""How far the code gets past cpu_seconds and disk_mb, and what the watching costs."""
+"""How far the code gets past cpu_seconds and disk_mb, how exact usage() is, and what the watching costs."""
 
 import contextlib
 import resource
 import statistics
 import tempfile
 import time
+from functools import partial
 
+from baselines import ours_behind_a_command
 from measure import cpu_seconds, goal
 
 from smolagents_briq import BriqExecutor, ExecutorError, LocalBackend
 
 ROUNDS = 3
 BURN = "import os, time\nos.fork()\nend = time.process_time() + 5\nwhile time.process_time() < end: pass"
+CHILD = """
+if not os.fork():
+    while time.process_time() < 2: pass
+    os._exit(0)
+sum(os.wait3(0)[2][:2])
+"""
 FILL = "with open('big', 'wb', 0) as file:\n    for _ in range(1000): file.write(bytes(2**20))"
 
 
@@ -27,6 +35,15 @@ def cpu_overshoot(isolation):
     with BriqExecutor(backend=backend) as executor, contextlib.suppress(ExecutorError):
         executor(BURN)
     return max(ended_seconds() - before, executor.usage().cpu_seconds) - 2
+
+
+def usage_error(opener):
+    """In percent, for a child that burns two seconds and exits, against what Linux tells its parent."""
+    with opener() as executor:
+        executor("import os, time")
+        before = executor.usage().cpu_seconds
+        true = float(executor(CHILD).output)
+        return 100 * abs(executor.usage().cpu_seconds - before - true) / true
 
 
 def disk_overshoot(isolation, has_workdir):
@@ -55,7 +72,12 @@ def report(name, unit, function, *args):
 if __name__ == "__main__":
     for isolation in ("bubblewrap", "landlock"):
         print(f"\n{isolation} ({ROUNDS} samples)")
+        report(
+            "error of usage()", "%", usage_error, partial(BriqExecutor, backend=LocalBackend(isolation=isolation))
+        )
         report("past cpu_seconds=2", "s", cpu_overshoot, isolation)
         report("past disk_mb=100", "MiB", disk_overshoot, isolation, False)
         report("past disk_mb=100, in a workdir", "MiB", disk_overshoot, isolation, True)
         goal("percent of a core while idle", 100 * idle_share(isolation), at_most=1)
+    print("\nCommandBackend")
+    report("error of usage()", "%", usage_error, ours_behind_a_command)

@@ -18,6 +18,7 @@ from ..._wire.values.decoder import Decoder
 from ..._wire.values.format import Allowance
 from .. import sockets
 from .answers import encode_for_host
+from .import_hooks import own_imports
 
 
 class HostCalls:
@@ -63,9 +64,10 @@ class HostCalls:
         result = outcome.result()
         if result.is_cancelled:
             raise KeyboardInterrupt
-        if result.error:
-            raise exceptions.rebuild(**result.error)
-        return Decoder(Allowance()).decode(result.body)
+        with own_imports():
+            if result.error:
+                raise exceptions.rebuild(**result.error)
+            return Decoder(Allowance()).decode(result.body)
 
     def _add_courier(self) -> None:
         with self._hiring:
