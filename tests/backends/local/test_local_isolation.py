@@ -23,11 +23,12 @@ import pytest
 from smolagents_briq import BriqExecutor, LocalBackend, SetupError
 from smolagents_briq._backends.local.isolation.landlock.isolation import Landlock
 from support.fake_briq import COVERAGE
-from support.helpers import ROOT, landlock_abi, readable_by_all, require_bubblewrap, require_isolation
+from support.helpers import PATIENCE, ROOT, landlock_abi, readable_by_all, require_bubblewrap, require_isolation
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="both isolations are a part of Linux")
 
 WITHOUT_NAMESPACES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns"]
+SECRET = uuid.uuid4().hex
 PRELUDE = """
 import ctypes, fcntl, os, resource, signal, socket, struct, subprocess, sys, tempfile, termios, time
 libc = ctypes.CDLL(None, use_errno=True)
@@ -78,9 +79,16 @@ def measured(make_command):
 @pytest.fixture(
     scope="module", params=["bubblewrap", "landlock", *(f"landlock-{abi}" for abi in (2, 3, 4, 5, 6, 9))]
 )
-def jail(request):
-    with start(request.param) as executor:
+def jail(request, data):
+    with start(request.param, mounts={"data": data}, memory_mb=512, secret_env={"KEY": SECRET}) as executor:
         yield executor
+
+
+@pytest.fixture(scope="module")
+def data():
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        Path(folder, "table.csv").write_text("a,b")
+        yield Path(folder)
 
 
 @pytest.fixture
@@ -167,6 +175,55 @@ def test_no_other_file_can_be_read_or_changed(jail, tmp_path):
     for old, new in zip(before, [file.stat(), tmp_path.stat()], strict=True):
         assert (old.st_ctime_ns, old.st_mode) == (new.st_ctime_ns, new.st_mode)
     assert file.read_text() == "secret"
+
+
+def test_a_mount_can_be_read_and_not_changed(jail, data):
+    before = (data / "table.csv").stat().st_ctime_ns
+    attempts = """
+        open('data/table.csv').read()
+        open('data/table.csv', 'a')
+        open('data/new', 'x')
+        os.remove('data/table.csv')
+        os.unlink('table.csv', dir_fd=os.open('data', os.O_DIRECTORY))
+        os.open('table.csv', os.O_WRONLY | os.O_NOFOLLOW, dir_fd=os.open('data', os.O_DIRECTORY))
+        os.open('table.csv', os.O_TRUNC | os.O_NOFOLLOW, dir_fd=os.open('data', os.O_DIRECTORY))
+        os.chmod(open('data/table.csv').fileno(), 0o777)
+        os.utime('data/table.csv')
+        fcntl.ioctl(open('data/table.csv'), 0x40086602, struct.pack('l', 0x80040))
+    """
+    assert succeeding(jail, attempts) == ["open('data/table.csv').read()"]
+    assert (data / "table.csv").stat().st_ctime_ns == before
+
+
+def test_it_has_only_the_variables_that_it_was_given_and_no_command_line_shows_them(jail):
+    assert jail("final_answer([os.environ['KEY'], 'PYTEST_VERSION' in os.environ])").output == [SECRET, False]
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert SECRET not in str(process.cmdline())
+
+
+def test_its_memory_and_its_processes_are_limited_for_good(jail):
+    code = "final_answer([resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_NPROC)])"
+    (_, memory), (_, processes) = jail(code).output
+    assert memory == 512 * 2**20 and processes > 0
+    assert processes == 256 or jail.sandbox.isolation == "landlock"
+
+
+def test_the_table_of_differences_is_true(jail, data, tmp_path):
+    (tmp_path / "guessed").touch()
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(data / f"{jail.sandbox.id}.sock"))
+        server.listen()
+        only_bubblewrap = f"""
+            tempfile.TemporaryFile(dir='/tmp')
+            socket.create_server(('127.0.0.1', 0))
+            socket.socket(socket.AF_UNIX).connect('data/{jail.sandbox.id}.sock')
+            c(libc.inotify_init())
+            os.listxattr('.')
+        """
+        only_landlock = f"os.stat({str(tmp_path / 'guessed')!r})"
+        counts = [len(succeeding(jail, attempts)) for attempts in (only_bubblewrap, only_landlock)]
+    assert counts == ([5, 0] if jail.sandbox.isolation == "bubblewrap" else [0, 1])
 
 
 def test_a_link_that_changes_during_chmod_does_not_lead_it_out(jail, tmp_path):
@@ -350,6 +407,10 @@ def test_what_no_namespace_holds_is_refused(jail):
     assert jail(code).output == dict.fromkeys(calls, errno.ENOSYS)
     attempts = "socket.socket(socket.AF_VSOCK)\nsocket.socket(socket.AF_ALG, socket.SOCK_SEQPACKET)\nsocket.socket(socket.AF_PACKET, socket.SOCK_RAW)"
     assert errors(jail, attempts) == [errno.EAFNOSUPPORT] * 3
+    assert (
+        errors(jail, "open('/proc/keys').read()") != [None]
+        or jail("os.stat('/proc/keys').st_dev != os.stat('/proc').st_dev").output == "True"
+    )
     assert errors(jail, "fcntl.ioctl(os.pipe()[0], termios.TIOCSTI, b'x')") == [errno.EPERM]
 
 
@@ -526,6 +587,18 @@ def test_whatever_asks_about_the_machine_gets_an_answer(jail):
 
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
+def test_nothing_outlives_the_executor(kind):
+    before = set(psutil.Process().children(recursive=True))
+    with start(kind) as executor:
+        home = executor(
+            "subprocess.Popen(['sleep', '300'], start_new_session=True); final_answer(os.environ['HOME'])"
+        ).output
+        family = set(psutil.Process().children(recursive=True)) - before
+        assert "sleep" in [each.name() for each in family]
+    assert psutil.wait_procs(family, PATIENCE)[1] == [] and not os.path.exists(home)
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
 def test_the_hosts_temporary_folder_does_not_change_what_works(kind, tmp_path, monkeypatch):
     awkward = tmp_path / ("a folder: " + "long" * 15)
     awkward.mkdir()
@@ -584,7 +657,7 @@ def test_all_of_that_holds_for_another_user_and_where_namespaces_are_blocked(sit
         prefix, selection = WITHOUT_NAMESPACES, "landlock-4 or auto_takes"
     elif os.getuid() == 0:
         prefix = [*readable_by_all(), "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-        selection = "landlock-4 or (bubblewrap and not network)"
+        selection = "bubblewrap or landlock-4 or landlock]"
     else:
         pytest.skip("the other tests have just run as a user who is not root")
     command = [*prefix, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection]

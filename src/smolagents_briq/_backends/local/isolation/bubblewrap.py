@@ -23,6 +23,7 @@ _NAMESPACES = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"),
     *("--as-pid-1", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"),
 )
+_NOT_NAMESPACED = ("/proc/keys", "/proc/timer_list")  # They would list the user's keys and the machine's timers.
 _ID_FOR_ROOT = 1000  # Programs such as tar take user 0 to have powers that the code lacks.
 
 
@@ -56,7 +57,8 @@ class Bubblewrap:
         if plan.network:
             options.append("--share-net")
         options += _mounts(plan)
-        for path, text in system.made_up_files(plan, _ROOT / "home", "sandbox", self._user, self._group).items():
+        made_up_files = system.made_up_files(plan, _ROOT / "home", "sandbox", self._user, self._group)
+        for path, text in (made_up_files | dict.fromkeys(filter(os.path.exists, _NOT_NAMESPACED), "")).items():
             descriptors.append(descriptor_with(text.encode(), files))
             options += ["--ro-bind-data", str(descriptors[-1]), path]
         for path in ("/proc", "/dev", "/"):
