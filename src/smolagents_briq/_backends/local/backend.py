@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..._errors import SetupError
+from ..._guest.kernel.preloading import PRELOAD
 from ..._limits import Limits, check_count, check_seconds
 from ..allowlist import Allowlist
 from ..conditions import Conditions
@@ -32,6 +33,7 @@ class LocalBackend:
     `memory_mb` bounds each process's memory, and `total_memory_mb` that of all the code's processes together.
     `cpu_seconds` is the CPU time after which a sandbox is ended. `disk_mb` bounds its own folders, by default to
     `memory_mb`, and if it is given, how much a workdir grows.
+    `preload` lists modules that are already imported when a sandbox starts, as a fork of one template process.
     `isolation="auto"` is bubblewrap where that works, and Landlock elsewhere. With `"none"` the code can do
     whatever you can, network included.
 
@@ -53,6 +55,7 @@ class LocalBackend:
         disk_mb: int | None = None,
         workdir: Folder | None = None,
         mounts: Mapping[str, Folder] | None = None,
+        preload: Iterable[str] | None = None,
     ) -> None:
         if isolation not in ("auto", "bubblewrap", "landlock", "none"):
             raise ValueError(f"isolation must be 'auto', 'bubblewrap', 'landlock' or 'none', not {isolation!r}")
@@ -74,6 +77,7 @@ class LocalBackend:
         self._secret_env = held | {name: HostOnly(secret.value) for name, secret in secrets.items()}
         hosts = _check_network(network, isolation, [*plain, *held])
         _check_secrets(secrets, hosts)
+        self._preload = None if preload is None else _check_preload(preload)
         self._settings = Settings(
             python=sys.executable if python is None else os.fspath(python),
             isolation=isolation,
@@ -85,7 +89,7 @@ class LocalBackend:
             disk_mb=disk_mb,
             workdir=workdir,
             mounts=mounts,
-            variables=plain | held,
+            variables=plain | held | ({PRELOAD: " ".join(self._preload)} if self._preload else {}),
             hidden=list(self._secret_env.values()),
             secrets=secrets,
         )
@@ -97,7 +101,7 @@ class LocalBackend:
             f"install_network={settings.install_network}, isolation={settings.isolation!r}, "
             f"memory_mb={settings.memory_mb}, total_memory_mb={settings.total_memory_mb}, "
             f"cpu_seconds={settings.cpu_seconds}, disk_mb={settings.disk_mb}, "
-            f"workdir={settings.workdir!r}, mounts={settings.mounts})"
+            f"workdir={settings.workdir!r}, mounts={settings.mounts}, preload={self._preload})"
         )
 
     def _conditions(self) -> Conditions:
@@ -113,6 +117,7 @@ class LocalBackend:
             disk_mb=settings.disk_mb or (settings.memory_mb if has_own_folder else None),
             cpu_seconds=settings.cpu_seconds,
             mounts=list(settings.mounts),
+            preloaded=self._preload or (),
             secrets=dict.fromkeys(self._secret_env, ())
             | {name: each.hosts.entries for name, each in settings.secrets.items()},
         )
@@ -123,6 +128,18 @@ class LocalBackend:
         from .sandbox import LocalSandbox  # POSIX only
 
         return LocalSandbox(self._settings)
+
+
+def _check_preload(preload: object) -> list[str]:
+    if isinstance(preload, str | bytes | Mapping) or not isinstance(preload, Iterable):
+        raise TypeError(f"preload must be a list of modules' names, such as ['pandas'], not {preload!r}")
+    names = list(preload)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"preload names each module by a str, such as 'pandas', not {name!r}")
+        if not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(f"preload takes the names that you would import, such as 'sklearn.svm', not {name!r}")
+    return list(dict.fromkeys(names))
 
 
 def _check_network(network: object, isolation: str, variable_names: list[str]) -> bool | Allowlist:

@@ -5,41 +5,57 @@ from __future__ import annotations
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Protocol
 
 from ..._guest import processes
 from ..._guest.trees import remove_tree
 from ..._wire.text import DETAIL_CHARS
-from .isolation.plan import Isolation, Plan
+from .isolation.plan import Command
 
 _EXIT_GRACE = 3.0
 
 
+class Process(Protocol):
+    """A `Popen`, or a fork of the template."""
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def returncode(self) -> int | None: ...
+    @property
+    def stderr(self) -> IO[bytes] | None: ...
+    def wait(self, timeout: float) -> int: ...
+
+
+def spawn(command: Command, stream: socket.socket) -> GuestProcess:
+    """Run the command with `stream` as its standard input and output."""
+    try:
+        process = subprocess.Popen(
+            command.argv,
+            stdin=stream.fileno(),
+            stdout=stream.fileno(),
+            stderr=subprocess.PIPE,
+            pass_fds=command.descriptors,
+            cwd=command.folder or "/",
+            env=command.variables,
+            start_new_session=True,  # The terminal's Ctrl-C is for the host to pass on.
+        )
+    except BaseException:
+        if command.folder:
+            remove_tree(command.folder)
+        raise
+    return GuestProcess(process, command.folder)
+
+
 class GuestProcess:
-    """Runs a plan under an isolation, with `stream` as its standard input and output. Every method blocks.
+    """A guest that is expected to exit when the other end of its stream is closed. Every method blocks."""
 
-    The guest is expected to exit when the other end of `stream` is closed.
-    """
-
-    def __init__(self, isolation: Isolation, plan: Plan, stream: socket.socket) -> None:
-        with ExitStack() as files:
-            command = isolation.command(plan, files)
-            self.folder = command.folder
-            try:
-                self._process = subprocess.Popen(
-                    command.argv,
-                    stdin=stream.fileno(),
-                    stdout=stream.fileno(),
-                    stderr=subprocess.PIPE,
-                    pass_fds=command.descriptors,
-                    cwd=command.folder or "/",
-                    env=command.variables,
-                    start_new_session=True,  # The terminal's Ctrl-C is for the host to pass on.
-                )
-            except BaseException:
-                self._remove_folder()
-                raise
-        self.pid = self._process.pid
+    def __init__(self, process: Process, folder: Path | None) -> None:
+        self.pid = process.pid
+        self.folder = folder
+        self._process = process
 
     def wait(self, timeout: float) -> int | None:
         """Its exit status, or None if it is still running after `timeout`."""
@@ -66,8 +82,5 @@ class GuestProcess:
                 processes.kill_session(self._process.pid)
                 self._process.wait(timeout / 2)
             self._process.stderr.close()
-        self._remove_folder()
-
-    def _remove_folder(self) -> None:
         if self.folder:
             remove_tree(self.folder)

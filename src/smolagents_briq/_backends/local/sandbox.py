@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import uuid
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from .interpreter import Interpreter, find_interpreter
 from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
 from .packages.view import PackageView
-from .process import GuestProcess
+from .process import GuestProcess, spawn
 from .proxy.gateway import Gateway
 from .settings import Settings
 
@@ -80,8 +81,8 @@ class LocalSandbox:
             plan = self._gateway.add_to(plan)
         ours, theirs = socket.socketpair()
         self._transport = StreamTransport(ours)
-        with theirs:
-            self._process = GuestProcess(self._isolation, plan, theirs)
+        with theirs, ExitStack() as files:
+            self._process = spawn(self._isolation.command(plan, files), theirs)
         self._caps = Caps(self._process, self._settings, self._transport.close)
         self.handle = LocalHandle(self.label, self._isolation.name)
 

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ...._limits import Limits
 from ...protocol import PackagesUnavailable
 from ..interpreter import Interpreter
 from ..isolation.plan import Isolation, Plan
-from ..process import GuestProcess
+from ..process import spawn
 from .index import IndexSettings, hide_credentials
 from .sources import Source
 
@@ -86,8 +87,8 @@ class IsolatedInstaller:
         )
         host_end, guest_end = socket.socketpair()
         with host_end:
-            with guest_end:
-                process = GuestProcess(self._isolation, plan, guest_end)
+            with guest_end, ExitStack() as files:
+                process = spawn(self._isolation.command(plan, files), guest_end)
             while process.wait(_POLL_INTERVAL) is None and not must_stop():
                 pass
         try:
