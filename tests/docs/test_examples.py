@@ -84,10 +84,10 @@ def test_the_analyst(place, cloud, tmp_path):
     assert table["north"].sum() == sales[sales.store.isin([1, 4])].amount.sum()
 
 
-@pytest.mark.parametrize("isolation", ["bubblewrap", "landlock"])
-def test_the_coder(isolation, tmp_path):
-    require_isolation(isolation)
+def test_the_coder(backend, tmp_path):
     coder.make_project(tmp_path)
-    assert coder.fix(tmp_path / "checkout", isolation).startswith("1 passed")
-    assert "+    return sum(numbers) / len(numbers)" in coder.git(tmp_path, "diff")
-    assert coder.git(tmp_path, "ls-files", "--others", "--exclude-standard") == ""
+    answer, changes = coder.fix(tmp_path, backend)
+    assert answer.startswith("1 passed") and repr(changes) == "1 modified"
+    assert "+    return sum(numbers) / len(numbers)" in changes.diff and "//" in (tmp_path / "stats.py").read_text()
+    changes.apply()
+    assert "//" not in (tmp_path / "stats.py").read_text()
