@@ -6,7 +6,7 @@ import errno
 import os
 import socket
 
-from .libc import error
+from ....._guest.libc import error
 
 _MAX_SOCKETS = 256  # Each takes one of the warden's descriptors.
 

@@ -7,9 +7,9 @@ import errno
 import os
 from collections.abc import Callable
 
-from . import libc
+from ....._guest import libc
+from ....._guest.libc import error
 from .call import AT_FDCWD, Call, HeldFile
-from .libc import error
 from .shared_memory import SharedMemory
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000

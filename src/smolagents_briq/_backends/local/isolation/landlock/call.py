@@ -7,7 +7,7 @@ import os
 import struct
 from fcntl import ioctl
 
-from .libc import error, read_memory
+from ....._guest.libc import error, read_memory
 
 AT_FDCWD = -100
 _PATH_MAX, _USUAL_PATH = 4096, 256

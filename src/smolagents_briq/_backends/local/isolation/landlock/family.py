@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ....._guest import processes
+from ....._guest.libc import error
 from .call import Call
-from .libc import error
 
 
 class _Process(NamedTuple):

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import libc
+from ....._guest import libc
+from ....._guest.libc import error
 from .call import AT_FDCWD, Call
 from .family import Family
-from .libc import error
 from .shared_memory import SharedMemory
 
 _SYSTEM_FOLDERS = (b"/proc/", b"/dev/", b"/etc/", b"/sys/")

@@ -6,9 +6,9 @@ import errno
 import os
 from collections.abc import Callable
 
-from . import libc
+from ....._guest import libc
+from ....._guest.libc import error
 from .call import Call
-from .libc import error
 
 _MAX_NAMES = 512  # Each takes one of the warden's descriptors.
 

@@ -13,9 +13,9 @@ import socket
 import struct
 from collections.abc import Callable
 
+from ....._guest.libc import error
 from .abstract_names import AbstractNames
 from .call import AT_FDCWD, Call
-from .libc import error
 from .policy import Policy
 
 _LOOPBACK = "127.0.0.1"

@@ -14,9 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ....._guest import processes
+from ....._guest import libc, processes
 from ....._guest.trees import remove_tree
-from . import libc
 from .broker import Broker
 from .policy import Policy
 
