@@ -248,6 +248,34 @@ async def test_an_event_arrives_before_the_next_is_sent(is_compressed):
             assert await body_of(client) == KEY.encode() + b"\n\n"
 
 
+async def test_events_are_not_held_back_for_a_length():
+    go_on, headers = threading.Event(), b"Content-Type: text/event-stream; a=b\r\nContent-Length: 6\r\n\r\n"
+    with answering(OK + headers + b"a\n\n", go_on, b"b\n\n") as site:
+        async with tunnel_to(site) as client:
+            await ask(client)
+            assert (await client.receive()).data == b"a\n\n"
+            go_on.set()
+            assert await body_of(client) == b"b\n\n"
+
+
+async def test_a_large_body_arrives_whole_with_an_echo_at_each_edge_of_a_read():
+    text = (bytes(2**14 - 20) + RAW) * 100
+    with answering(OK + b"Content-Length: %d\r\n\r\n" % len(text), text) as site:
+        async with tunnel_to(site) as client:
+            await ask(client)
+            assert await body_of(client) == text.replace(RAW, KEY.encode())
+
+
+async def test_a_server_may_refuse_a_body_before_it_is_sent():
+    with answering(b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n") as site:
+        async with tunnel_to(site) as client:
+            await client.stream.send(
+                head("PUT /", "Expect: 100-continue", "Content-Length: 9", host=client.host).encode()
+            )
+            answer = await everything(client.stream)
+    assert answer.startswith("HTTP/1.1 401") and "Connection: close" in answer
+
+
 @pytest.mark.parametrize("unasked", [b"", b"HTTP/1.1 408 " + RAW + b"\r\n\r\n"], ids=["silently", "with a 408"])
 async def test_the_client_learns_that_the_server_has_closed_a_kept_connection(unasked):
     go_on = threading.Event()

@@ -3,14 +3,16 @@
 import base64
 import socket
 import ssl
+import threading
 
 import pytest
 import trustme
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from smolagents_briq import BriqExecutor
+from smolagents_briq._backends.local.proxy import outbound
 from smolagents_briq._backends.secret import Secret
-from support.helpers import local_backend
+from support.helpers import PATIENCE, local_backend
 from support.proxy import CONNECT, GET, everything, head, proxy_for
 from support.web import Handler, Site, raw_site, substituted_resolver
 
@@ -75,6 +77,25 @@ async def test_loopback_and_what_no_proxy_names_are_reached_directly(
         async with proxy_for(site, f"{host}:{site.port}", f"127.0.0.1:{site.port}") as send:
             assert " 200 " in await everything(await send(head(f"GET http://{host}:PORT/")))
     assert (company.connections, site.connections) == (0, 1)
+
+
+async def test_lookups_that_hang_do_not_keep_the_proxy_from_being_found(monkeypatch, resolver):
+    may_end = threading.Event()
+
+    def hanging(host, *arguments, **options):
+        if host == "a.ok.test":
+            may_end.wait(PATIENCE)
+        return resolver(host, *arguments, **options)
+
+    with company_proxy() as company, monkeypatch.context() as patch:
+        patch.setenv("http_proxy", f"proxy.test:{company.port}")
+        patch.setattr(socket, "getaddrinfo", hanging)
+        patch.setattr(outbound, "MAX_LOOKUPS", 1)
+        patch.setattr(outbound, "_OPTIONAL_LOOKUP_TIMEOUT", 0.01)
+        async with proxy_for(company) as send:
+            for _ in range(3):
+                assert "through" in await everything(await send(GET))
+    may_end.set()
 
 
 async def test_it_is_no_way_to_a_private_address(monkeypatch, resolver):

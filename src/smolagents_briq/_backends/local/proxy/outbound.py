@@ -44,6 +44,7 @@ class Outbound:
     def __init__(self, allowlist: Allowlist, *, needs_tls: bool) -> None:
         self._allowlist = allowlist
         self._lookups = anyio.Semaphore(MAX_LOOKUPS)
+        self._upstream_lookups = anyio.Semaphore(MAX_LOOKUPS)  # Behind a proxy, all the others may hang.
         self._proxies = urllib.request.getproxies_environment()
         if self._proxies.get("all", "").startswith(("http://", "https://")):
             self._proxies = dict.fromkeys(("http", "https"), self._proxies["all"]) | self._proxies
@@ -95,7 +96,7 @@ class Outbound:
 
     async def _allowed_addresses(self, destination: Destination, timeout: float) -> list[Address]:
         port = destination.port
-        resolved = await self._resolve(destination, timeout, f"{destination.host} is allowed, but")
+        resolved = await _resolve(destination, self._lookups, timeout, f"{destination.host} is allowed, but")
         allowed = [each for each in resolved if self._allowlist.allows_resolved(each, port)]
         first, reason = Destination(resolved[0], port), "which is not public and is not listed itself"
         if self._allowlist.lists(destination):
@@ -109,28 +110,6 @@ class Outbound:
         if not allowed:
             raise refusal
         return allowed
-
-    async def _resolve(self, destination: Destination, timeout: float, subject: str) -> list[Address]:
-        host, port = destination.host, destination.port
-        if not isinstance(host, str):
-            return [host]
-        try:
-            with anyio.fail_after(timeout):
-                await self._lookups.acquire()
-                try:
-                    lookup = start_thread(lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-                except RuntimeError:
-                    self._lookups.release()
-                    raise
-                # A lookup cannot be cancelled, so one that is abandoned counts until its thread ends.
-                loop = EventLoop()
-                lookup.add_done_callback(lambda _: loop.call(self._lookups.release))
-                await wait(lookup)
-            found = lookup.result()
-        except OSError as error:
-            reason = error.strerror or "the lookup timed out"
-            raise ProxyError(502, f"{subject} its name was not resolved: {reason}.") from None
-        return list(dict.fromkeys(unmapped(ip_address(address[0])) for *_, address in found))
 
     def _upstream_for(self, destination: Destination, scheme: str) -> _Upstream | None:
         if scheme not in self._proxies or self._is_direct(destination):
@@ -164,7 +143,7 @@ class Outbound:
 
     async def _connect_to(self, upstream: _Upstream) -> ByteStream:
         subject = "The host has a proxy of its own, but"
-        addresses = await self._resolve(upstream.address, LOOKUP_TIMEOUT, subject)
+        addresses = await _resolve(upstream.address, self._upstream_lookups, LOOKUP_TIMEOUT, subject)
         stream = await _dial(addresses, upstream.address.port, f"{subject} it")
         try:
             return (
@@ -197,6 +176,31 @@ class Outbound:
         except BaseException:
             await anyio.aclose_forcefully(proxy.stream)
             raise
+
+
+async def _resolve(
+    destination: Destination, lookups: anyio.Semaphore, timeout: float, subject: str
+) -> list[Address]:
+    host, port = destination.host, destination.port
+    if not isinstance(host, str):
+        return [host]
+    try:
+        with anyio.fail_after(timeout):
+            await lookups.acquire()
+            try:
+                lookup = start_thread(lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            except RuntimeError:
+                lookups.release()
+                raise
+            # A lookup cannot be cancelled, so one that is abandoned counts until its thread ends.
+            loop = EventLoop()
+            lookup.add_done_callback(lambda _: loop.call(lookups.release))
+            await wait(lookup)
+        found = lookup.result()
+    except OSError as error:
+        reason = error.strerror or "the lookup timed out"
+        raise ProxyError(502, f"{subject} its name was not resolved: {reason}.") from None
+    return list(dict.fromkeys(unmapped(ip_address(address[0])) for *_, address in found))
 
 
 async def _dial(addresses: list[Address], port: int, subject: str) -> ByteStream:

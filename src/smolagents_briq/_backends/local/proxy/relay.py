@@ -17,6 +17,7 @@ from .slots import Slot
 from .streams import CONNECTION_ERRORS, LINGER, Peer
 
 _CHUNK_BYTES = 2**16
+_EVENT_STREAM = b"text/event-stream"
 
 
 async def tunnel(
@@ -117,7 +118,8 @@ class Exchanges:
             body = MaskedBody(self._mask, messages.tokens(headers, b"content-encoding"))
             headers = messages.without(headers, b"content-length", b"content-encoding")
             # A placeholder changes the length, which we learn in time only for a short body that is no stream.
-            if length and length[0].isdigit() and int(length[0]) <= _CHUNK_BYTES and not body.is_compressed:
+            is_stream = any(each.startswith(_EVENT_STREAM) for each in messages.tokens(headers, b"content-type"))
+            if length and int(length[0]) <= _CHUNK_BYTES and not (body.is_compressed or is_stream):
                 whole = self._mask.whole(await _read_body(server))
                 headers.append((b"Content-Length", b"%d" % len(whole)))
         client.write(h11.Response(status_code=status, reason=reason, headers=headers))
