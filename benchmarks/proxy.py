@@ -7,8 +7,7 @@ from pathlib import Path
 import trustme
 from measure import goal, in_turns
 
-from smolagents_briq import BriqExecutor, LocalBackend
-from smolagents_briq._backends.secret import Secret
+from smolagents_briq import BriqExecutor, LocalBackend, Secret
 from support.web import Site, substituted_resolver
 
 CLIENTS = """

@@ -8,6 +8,7 @@ from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
+from ._backends.secret import Secret
 from ._backends.usage import Usage
 from ._core.events import Event
 from ._core.lifecycle import Lifecycle
@@ -52,6 +53,7 @@ __all__ = [
     "PoolStats",
     "PoolTimeout",
     "ProtocolError",
+    "Secret",
     "SetupError",
     "Snapshot",
     "TransportError",

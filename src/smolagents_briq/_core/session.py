@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import anyio
 
 from .._backends.protocol import Needs, Sandbox, SandboxStopped, TurnedAway
+from .._backends.secret import HostOnly
 from .._backends.usage import Usage
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
@@ -205,7 +206,8 @@ class Session:
 
     def secret_digests(self) -> list[str]:
         """By these the guest can tell which of its environment variables are secret."""
-        return [hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest() for secret in self._secrets]
+        held = [secret for secret in self._secrets if not isinstance(secret, HostOnly)]
+        return [hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest() for secret in held]
 
     def redact(self, text: str) -> str:
         return redact(text, self._secrets)

@@ -1,6 +1,7 @@
 """`Secret` as a user meets it, with real clients. Every name leads to the test's own servers on loopback."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -13,9 +14,8 @@ import psutil
 import pytest
 import trustme
 
-from smolagents_briq import BriqBackend, BriqExecutor, CodeError, CommandBackend, LocalBackend, SetupError
+from smolagents_briq import BriqBackend, BriqExecutor, CodeError, CommandBackend, LocalBackend, Secret, SetupError
 from smolagents_briq._backends.local.sandbox import LocalSandbox
-from smolagents_briq._backends.secret import Secret
 from support.helpers import PATIENCE, local_backend, require_isolation, wait_until
 from support.web import Handler, Site, substituted_resolver
 
@@ -186,7 +186,7 @@ def test_a_placeholder_works_after_a_restore_and_nothing_of_the_value_goes_in(we
         executor("import os; headers = {'Authorization': 'Bearer ' + os.environ['TOKEN']}")
         bundle, snapshot = executor("os.environ['SSL_CERT_FILE']").output.strip("'"), executor.snapshot()
     assert not os.path.exists(bundle)
-    for trace in [b"an-older-value"]:
+    for trace in (b"an-older-value", hashlib.sha256(b"an-older-value").hexdigest().encode()):
         assert trace not in b"".join(sent)
     with BriqExecutor(backend=local_backend(**web.options)) as executor:
         executor.restore(snapshot)

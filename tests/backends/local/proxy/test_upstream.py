@@ -9,9 +9,8 @@ import pytest
 import trustme
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from smolagents_briq import BriqExecutor
+from smolagents_briq import BriqExecutor, Secret
 from smolagents_briq._backends.local.proxy import outbound
-from smolagents_briq._backends.secret import Secret
 from support.helpers import PATIENCE, local_backend
 from support.proxy import CONNECT, GET, everything, head, proxy_for
 from support.web import Handler, Site, raw_site, substituted_resolver
