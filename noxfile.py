@@ -111,6 +111,7 @@ def bench(session):
         "latency",
         "starts",
         "footprint",
+        "caps",
         "install",
         "throughput",
         "folders",

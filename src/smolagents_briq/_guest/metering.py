@@ -41,6 +41,8 @@ class Meter:
         self._weighed = 0  # the sum of resident sizes when the exact sum was last read
         self._weigh_at = 0.0
         self._waiters = 0  # the open `attending` blocks
+        self._was_attended = False  # whether one has been open since the last count
+        self._keepers: set[tuple[int, int]] | None = None  # the supervisor and what is above it, by id and start
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -73,27 +75,45 @@ class Meter:
         try:
             yield
         finally:
+            if self._keepers is None:
+                self._keepers = self._find_keepers()
+            self._was_attended = True
             self._waiters -= 1
 
     def count(self, unless_within: float = 0.0) -> bool:
-        """Bring the totals up to date, unless that was done so recently. Return whether anything has run."""
+        """Bring the totals up to date, unless that was done so recently. Return whether the sandbox is active."""
         with self._lock:
             elapsed = time.monotonic() - self._counted_at
             if elapsed < unless_within or self._stopped.is_set():
                 return False
             self._counted_at += elapsed
+            is_active, self._was_attended = self._was_attended or self._waiters > 0, False
             self.family = processes.family(self.family)
-            before, self._counted = self._counted, dict(self.family)
-            has_changed = self.family != before
+            ended, self._counted = self._counted, dict(self.family)
             own = inherited = 0.0
             for pid, process in self.family.items():
-                earlier = before.pop(pid) if pid in before and before[pid].started == process.started else None
+                earlier = ended.pop(pid) if pid in ended and ended[pid].started == process.started else None
                 own += process.cpu - (earlier.cpu if earlier else 0)
                 inherited += process.children_cpu - (earlier.children_cpu if earlier else 0)
-                if process != earlier:
+                is_keeper = (pid, process.started) in (self._keepers or ())
+                if not is_keeper and (process != earlier or process.is_running):
+                    is_active = True
                     self.peak_bytes = max(self.peak_bytes, process.resident, processes.peak_bytes(pid))
-            self.cpu_seconds += max(own, 0) + self._settle(list(before.values()), max(inherited, 0), elapsed)
-            return has_changed or any(process.is_running for process in self.family.values())
+            self.cpu_seconds += self._settle(list(ended.values()), max(inherited, 0), elapsed)
+            if is_active:  # Otherwise only our own watches have run, and idling must not use up a cap.
+                self.cpu_seconds += max(own, 0)
+            return is_active or bool(ended)
+
+    def _find_keepers(self) -> set[tuple[int, int]]:
+        """Before any code has run, one line leads from the root to the supervisor, with its kernel and spare."""
+        self.count()
+        family, keepers, pid = self.family, set(), self.root
+        while children := [child for child, process in family.items() if process.parent == pid]:
+            keepers.add((pid, family[pid].started if pid in family else 0))
+            if len(children) > 1:
+                break
+            pid = children[0]
+        return keepers
 
     def _settle(self, ended: list[Process], inherited: float, elapsed: float) -> float:
         """The time to add for processes that have ended, given how much their parents have inherited.

@@ -60,6 +60,14 @@ def test_a_busy_loop_is_capped_while_a_thread_is_in_a_host_tool():
         assert ended
 
 
+def test_the_supervisors_own_watching_uses_up_no_cpu_seconds():
+    with start("landlock", memory_mb=160) as executor:  # So near the limit, it looks at the memory all the time.
+        warden = max(psutil.Process().children(), key=psutil.Process.create_time)
+        spent, before = warden.cpu_times(), executor.usage().cpu_seconds
+        wait_until(lambda: sum(warden.cpu_times()[:2]) > sum(spent[:2]) + 0.1)
+        assert executor.usage().cpu_seconds < before + 0.07
+
+
 def test_children_that_nobody_waits_for_are_counted():
     with start("bubblewrap") as executor:
         executor(BURN + "import contextlib; signal.signal(signal.SIGCHLD, signal.SIG_IGN)")
