@@ -10,9 +10,9 @@ from pathlib import Path
 import atheris
 import smolagents  # noqa: F401 (before the instrumenting, which is only for our code)
 
-with atheris.instrument_imports(include=["smolagents_briq._operations.snapshots"]):
-    from smolagents_briq._operations.snapshots import seal, unseal
+with atheris.instrument_imports(include=["smolagents_briq._wire.snapshot"]):
     from smolagents_briq._wire.parsing import Malformed
+    from smolagents_briq._wire.snapshot import seal, unseal
 
 
 def open_snapshot(data):

@@ -123,8 +123,9 @@ def test_files_come_back_as_they_were(source, target):
     source(
         "!mkdir -p empty a/locked; echo x > a/locked/f; echo y > run; chmod 750 run; chmod 500 a/locked a; ln run twin; ln -s /bin/sh out; mkfifo pipe; touch -d 2001-01-01 run $(printf 'b\\377')"
     )
-    target.restore(source.snapshot())
+    assert list(target.restore(source.snapshot())) == ["pipe"]
     source("!rm pipe")
+    target("pass")
     listing = "!find . -mindepth 1 -printf '%p %y %m %n %l %TY\\n' | sort; cat a/locked/f twin"
     assert target(listing).logs == source(listing).logs != ""
 
@@ -308,7 +309,7 @@ def test_bad_data_is_refused_before_anything_changes(source, tmp_path):
         (good[:-1], "cut short"),
         (good + b"\0", "damaged"),
         (good[:-1] + b"?", "damaged"),
-        (good[:16] + b"\0\0\0\2" + good[20:], "version 2.*Upgrade"),
+        (good[:16] + b"\0\0\0\3" + good[20:], "version 3.*Upgrade"),
         (b"something else", "does not begin as"),
         (HEADER.pack(good[:16], 1, 1, zlib.crc32(b"x")) + b"x", "do not add up"),
         (forge(files=tar_of((f"{tmp_path}/escaped", tarfile.REGTYPE, ""))), "not allowed"),
@@ -350,8 +351,22 @@ def test_a_snapshot_that_hangs_or_crashes_its_kernel_is_given_up(source, unisola
     assert result.output == "False" and "could not be loaded" in result.logs
 
 
-def test_a_kernel_that_dies_while_saving_is_an_error_and_not_an_empty_snapshot(source):
-    source("import os\nclass Trap:\n    def __reduce__(self): os._exit(1)\ntrap = Trap()")
+def test_a_hook_neither_changes_nor_kills_the_kernel_that_is_saved(source, target):
+    source(
+        "import os\nclass Trap:\n    def __reduce__(self): os._exit(1)\n"
+        "class Careless:\n    def __getstate__(self): calls.append(1); del self.cache; return vars(self)\n"
+        "calls, trap, careless = [], Trap(), Careless(); careless.cache = careless.kept = 1"
+    )
+    saved = source.snapshot()
+    assert saved.skipped == target.restore(saved) == {"trap": "the process that was saving it exited with status 1"}
+    assert source("calls, vars(careless)").output == "([], {'cache': 1, 'kept': 1})"
+    assert target("calls, vars(careless)").output == "([], {'kept': 1})"
+
+
+def test_a_kernel_that_is_lost_is_an_error_and_not_an_empty_snapshot(source):
+    source(
+        "import os\nclass Trap:\n    def __reduce__(self): os.kill(kernel, 9)\nkernel, trap = os.getpid(), Trap()"
+    )
     with pytest.raises(KernelDied):
         source.snapshot()
     assert "The kernel was restarted" in source("pass").logs

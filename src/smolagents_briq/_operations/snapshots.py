@@ -1,24 +1,27 @@
-"""Snapshots on the host's side, where they are opaque bytes with a header. That is all that the host reads."""
+"""Snapshots on the host's side, where they are opaque bytes but for their header and their list of packages."""
 
 from __future__ import annotations
 
-import struct
-import zlib
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
+
+from .._backends.protocol import PackagesUnavailable
 from .._concurrency.threads import in_thread, in_thread_if_large
 from .._core.session import Session
 from .._errors import ExecutorError, ProtocolError
+from .._wire import snapshot
 from .._wire.messages import Reply, Request
 from .._wire.parsing import Buffer, Malformed, expect, parse_json
 from .._wire.text import printable
 from . import packages
 
-_MAGIC = b"\x89briq-snapshot\r\n"
-_VERSION = 1
-_HEADER = struct.Struct(f">{len(_MAGIC)}sIQI")  # the magic, the version, and the size and CRC-32 of the contents
-_PICKLER = ["", "cloudpickle>=3.1,<4"]
+_OLD_PICKLER = ["", "cloudpickle>=3.1,<4"]  # Version 1 calls it.
+_PIN = re.compile(r"[A-Za-z0-9][\w.-]*==[0-9][\w.!+]*", re.ASCII)
+_MAX_PINS = 200
 
 
 @dataclass(frozen=True)
@@ -28,37 +31,38 @@ class Snapshot:
     data: bytes = field(repr=False)
     """All that `restore` needs. Store it anywhere."""
     skipped: dict[str, str]
-    """By name, why each variable that is not in it could not be saved."""
+    """By name, why each variable, file or setting that is not in it could not be saved."""
 
 
 async def take(session: Session, installed: list[str]) -> Snapshot:
     limits = session.limits
     needs = await in_thread(packages.needs_of, installed) if installed else []
-    max_size = limits.snapshot_bytes - _HEADER.size
+    max_size = limits.snapshot_bytes - snapshot.HEADER.size
     args = {
-        "needs": [_PICKLER],
         "packages": dict(zip(installed, needs, strict=True)),
         "limit": max_size,
         "secrets": session.secret_digests(),
         "reset": list(session.resets),
     }
-    request = Request("snapshot", args, limits.transfer_timeout + limits.install_timeout)
+    request = Request("snapshot", args, limits.transfer_timeout)
     reply = await session.request(request, limits.snapshot_bytes + limits.value_bytes)
     _check(session, reply, "The snapshot was not taken")
     report, contents = reply.body[: reply.split], reply.body[reply.split :]
     if len(contents) > max_size or len(report) > limits.value_bytes:
         raise ProtocolError("The sandbox's snapshot is over its size limit.")
     skipped, _ = await in_thread_if_large(len(report), _read_report, session, report)
-    return Snapshot(await in_thread_if_large(len(contents), seal, contents), skipped)
+    return Snapshot(await in_thread_if_large(len(contents), snapshot.seal, contents), skipped)
 
 
 async def restore(
     session: Session, data: Snapshot | Buffer, installed: list[str]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return why each missing variable did not come back, and which of the snapshot's packages are there."""
+    """Return why each missing thing did not come back, and which of the snapshot's packages are there."""
     limits = session.limits
     contents = await _open(data, limits.snapshot_bytes)
-    args = {"needs": [_PICKLER], "installed": installed, "tools": session.tools}
+    needs, pins = await in_thread_if_large(len(contents), _read_needs, contents, installed)
+    await _provide(session, pins)
+    args = {"needs": needs, "installed": installed, "tools": session.tools}
     request = Request("restore", args, limits.transfer_timeout + limits.install_timeout, body=contents)
     reply = await session.request(request, limits.value_bytes)
     _check(session, reply, "The snapshot was not restored")
@@ -66,26 +70,30 @@ async def restore(
     return await in_thread_if_large(len(reply.body), _read_report, session, reply.body)
 
 
-def seal(contents: Buffer) -> bytes:
-    return b"".join((_HEADER.pack(_MAGIC, _VERSION, len(contents), zlib.crc32(contents)), contents))
+def _read_needs(contents: Buffer, installed: list[str]) -> tuple[list[list[str]], list[str]]:
+    """What loading it needs, and the packages that it had, as pins.
+
+    An installer outside the sandbox may be given these, so the snapshot's author must not name a URL or a path.
+    """
+    try:
+        parts = snapshot.split(contents)
+        specs, pins = (expect(parts.manifest.get(key, {}), dict) for key in ("packages", "pins"))
+        wanted = [pins.get(spec, spec) for spec in specs if spec not in installed]
+        wanted += expect(parts.manifest.get("additions"), list)
+    except Malformed:  # The sandbox will say what is wrong.
+        return [], []
+    exact = [pin for pin in wanted if isinstance(pin, str) and _PIN.fullmatch(pin)]
+    return [_OLD_PICKLER] if parts.is_version_1 else [], list(dict.fromkeys(exact))[:_MAX_PINS]
 
 
-def unseal(data: Buffer) -> memoryview:
-    """Return the contents, or raise `Malformed` with what is wrong."""
-    view = memoryview(data)
-    if not _MAGIC.startswith(view[: len(_MAGIC)].tobytes()):
-        raise Malformed("it does not begin as a snapshot does")
-    if len(view) < _HEADER.size:
-        raise Malformed("it is cut short")
-    _, version, size, checksum = _HEADER.unpack_from(view)
-    if version > _VERSION:
-        raise Malformed(f"its format is version {version}, which is too new. Upgrade smolagents-briq")
-    contents = view[_HEADER.size :]
-    if len(contents) < size:
-        raise Malformed(f"it is cut short, at {len(view):,} of {_HEADER.size + size:,} bytes")
-    if version != _VERSION or len(contents) > size or zlib.crc32(contents) != checksum:
-        raise Malformed("it is damaged: its header does not match its contents")
-    return contents
+async def _provide(session: Session, pins: list[str]) -> None:
+    """Let a backend that installs from outside do so. The sandbox names what is still missing after that."""
+    with anyio.move_on_after(session.limits.install_timeout):
+        for group in ([pins, *([pin] for pin in pins)] if len(pins) > 1 else [pins]) if pins else ():
+            with suppress(PackagesUnavailable):
+                await session.sandbox.provide([["", pin] for pin in group], session.limits)
+                if group is pins:
+                    return
 
 
 async def _open(data: object, limit: int) -> Buffer:
@@ -96,7 +104,7 @@ async def _open(data: object, limit: int) -> Buffer:
     if len(view) > limit:
         raise ValueError(f"The snapshot is {len(view):,} bytes, over the limit of {limit:,} (snapshot_bytes).")
     try:
-        return await in_thread_if_large(len(view), unseal, view)
+        return await in_thread_if_large(len(view), snapshot.unseal, view)
     except Malformed as error:
         raise ValueError(f"The snapshot was not restored, and nothing has changed: {error}.") from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import shlex
 import shutil
 import site
@@ -110,14 +111,41 @@ class Environment:
         _, present = self._find(requirement)
         return _hidden_source(present) if present else None
 
-    def additions(self) -> list[str]:
-        """A pinned requirement for each package that we or the code asked for by name, but for our own tools."""
+    def version_of(self, requirement: str) -> str | None:
+        _, present = self._find(requirement)
+        return present and present.version  # type: ignore[no-any-return]
+
+    def describe_packages(self, needs: dict[str, list[str]]) -> dict[str, Any]:
+        """For a snapshot's manifest: the packages that the host has asked for, and those that the code has added.
+
+        One that came from a folder or a URL gets no pin, which would fetch a stranger's package of the same name.
+        """
+        found = {spec: present for spec, (_, wanted) in needs.items() if (present := self._find(wanted)[1])}
+        added = self._added()
+        pins = {
+            each: f"{each.name}=={each.version}"
+            for each in (*found.values(), *added)
+            if each.read_text("direct_url.json") is None
+        }
+        return {
+            "packages": needs,
+            "pins": {spec: pins[each] for spec, each in found.items() if each in pins},
+            "additions": [pins[each] for each in added if each in pins],
+            "versions": {each.name: each.version for each in (*found.values(), *added)},
+        }
+
+    def _added(self) -> list[Any]:
+        """What was installed here by name, but for our own tools. uv marks as such what those need, too."""
         from importlib.metadata import distributions
 
+        installed = list(distributions(path=[str(self.site)]))
+        needed = {_plain_name(line) for each in installed for line in each.requires or () if "extra" not in line}
         return [
-            f"{each.name}=={each.version}"
-            for each in distributions(path=[str(self.site)])
-            if each.read_text("REQUESTED") is not None and each.name.lower().replace("_", "-") not in _OUR_TOOLS
+            each
+            for each in installed
+            if each.read_text("REQUESTED") is not None
+            and _plain_name(each.name) not in _OUR_TOOLS
+            and not (_plain_name(each.name) in needed and (each.read_text("INSTALLER") or "").strip() == "uv")
         ]
 
     def changed_at(self) -> int:
@@ -216,6 +244,11 @@ def _hidden_source(distribution: Any) -> str | None:
         return None
     _, _, files = next(os.walk(folder), ("", [], []))  # It may exist only as the parent of what is mounted.
     return None if files else str(folder)
+
+
+def _plain_name(requirement: str) -> str:
+    """The name that a requirement starts with, as the index would spell it."""
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
 def _parse_requirement(requirement: str) -> Any:

@@ -37,7 +37,7 @@ class Actions:
         self._sources = sources
         self._loop = asyncio.new_event_loop()  # one for all actions, so what is bound to it stays usable
         self._streams = Streams()
-        self._hooks = Hooks()
+        self.hooks = Hooks()
         self._pid = os.getpid()
 
     def run(self, source: str) -> Reply:
@@ -71,13 +71,13 @@ class Actions:
         with interruptible() as interrupts:
             try:
                 try:
-                    self._hooks.resume()
+                    self.hooks.resume()
                     value = self._evaluate(source)
                     reply = Reply("ok", result=None if value is None else printable(pretty(value)))
                 finally:
                     interrupts.is_open = False
                     sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
-                    self._hooks.suspend()
+                    self.hooks.suspend()
             except BaseException as error:
                 if os.getpid() != self._pid:
                     self._end_fork(error)

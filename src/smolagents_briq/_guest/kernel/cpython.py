@@ -1,14 +1,9 @@
-"""The only place where the kernel uses private names of CPython's. It starts and works without any of them."""
+"""The only place, snapshots aside, where the kernel uses private names of CPython's. It works without them."""
 
 from __future__ import annotations
 
-import pickle
 import sys
 from contextlib import suppress
-from typing import Any
-
-# Without it, one variable that cannot be loaded fails the whole of a restore.
-PythonUnpickler: Any = getattr(pickle, "_Unpickler", pickle.Unpickler)
 
 
 def prefer_fork() -> None:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import socket
-import sys
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..._wire import messages
 from ..._wire.messages import Reply, Request
@@ -25,8 +22,8 @@ from .import_hooks import own_imports
 from .jupyter import send_displays
 from .path_files import PathFiles
 from .signals import interruptible
+from .snapshots import Snapshots
 from .sources import Sources
-from .surroundings import Surroundings
 from .tools import Tools, survey
 from .variables import Variables
 
@@ -45,8 +42,8 @@ class Requests:
         self._actions = Actions(shell, self._answers, self._sources)
         self._variables = Variables(shell.user_ns, state / "variables")
         self._tools = Tools(shell.user_ns, state / "tools", self._host, self._answers)
-        self._surroundings = Surroundings(work, self._sources)
-        shell.user_ns["__spec__"] = spawning.main_spec(self._save, work)
+        self._snapshots = Snapshots(shell.user_ns, lambda: self._tools.bound, self._sources, self._actions.hooks)
+        shell.user_ns["__spec__"] = spawning.main_spec(self._snapshots.save_for_child, work)
 
     def handle(self, data: bytes) -> bytes:
         request = messages.unpack_command(data)
@@ -64,7 +61,7 @@ class Requests:
         if request.op == "snapshot":
             return self._snapshot(**request.args)
         if request.op == "restore":
-            return self._restore(**request.args)
+            return Reply("ok", body=dump_json(self._snapshots.load(**request.args)))
         return self._define(request)
 
     def _define(self, request: Request) -> Reply:
@@ -91,38 +88,21 @@ class Requests:
             self._variables.restore(request.args["reset"])
         self._tools.bind(request.args["tools"])
         _return_to_remade_folder(self._work)
+        source = str(request.body, "utf-8", "surrogatepass")
+        self._snapshots.surroundings.note(source)
         with self._host.open_for(request.id, request.args["concurrency"]):
-            reply = self._actions.run(str(request.body, "utf-8", "surrogatepass"))
+            reply = self._actions.run(source)
         for name in self._tools.displaced():
             print(f"[{name} is a tool, so it has been put back. Keep your own values under other names.]")
         if figures := self._figures.take():
             return replace(reply, split=len(figures), body=figures + reply.body)
         return reply
 
-    def _snapshot(self, path: str, limit: int, secrets: list[str], reset: list[str]) -> Reply:
+    def _snapshot(self, reset: list[str], **options: Any) -> Reply:
         _return_to_remade_folder(self._work)
-        with interruptible(), open(path, "wb") as file:
+        with interruptible(), own_imports():
             self._variables.restore(reset)
-            return Reply("ok", body=dump_json(self._save(file, limit, secrets)))
-
-    def _save(self, file: IO[bytes], limit: int = sys.maxsize, secrets: Collection[str] = ()) -> dict[str, str]:
-        namespace, tools = self._shell.user_ns, self._tools.bound
-        skipped: dict[str, str] = self._import_snapshots().save(
-            file, namespace, tools, self._surroundings, limit, secrets
-        )
-        return skipped
-
-    def _restore(self, path: str, keep: list[str]) -> Reply:
-        with interruptible(), open(path, "rb") as file:
-            importlib.invalidate_caches()
-            missing = self._import_snapshots().load(file, self._shell.user_ns, keep, self._surroundings)
-        return Reply("ok", body=dump_json(missing))
-
-    def _import_snapshots(self) -> Any:
-        """They need cloudpickle, which is installed only when it is first wanted."""
-        with own_imports():
-            from .snapshots import namespaces
-        return namespaces
+        return Reply("ok", body=dump_json(self._snapshots.save(**options)))
 
 
 def _return_to_remade_folder(work: Path) -> None:

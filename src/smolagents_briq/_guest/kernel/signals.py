@@ -44,12 +44,12 @@ class Hooks:
     """The code's signal handlers and trace functions, which are set aside between its actions."""
 
     def __init__(self) -> None:
-        self._handlers: dict[signal.Signals, Any] = {}
+        self.handlers: dict[signal.Signals, Any] = {}
         self._trace: Any = None
         self._profile: Any = None
 
     def resume(self) -> None:
-        for number, handler in self._handlers.items():
+        for number, handler in self.handlers.items():
             signal.signal(number, handler)
         if self._trace:
             sys.settrace(self._trace)
@@ -62,8 +62,8 @@ class Hooks:
             signal.setitimer(timer, 0)
         faulthandler.cancel_dump_traceback_later()
         handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-        self._handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-        for number in self._handlers:
+        self.handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+        for number in self.handlers:
             signal.signal(number, _ignore)
         self._trace, self._profile = _if_python(sys.gettrace()), _if_python(sys.getprofile())
         if self._trace:

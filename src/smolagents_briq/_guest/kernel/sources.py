@@ -27,7 +27,6 @@ class Sources:
 
     def __init__(self, namespace: dict[str, Any], state: Path, work: Path) -> None:
         self.count = 0
-        self.has_seeded = False  # whether the code may have asked for random numbers that can be repeated
         self._namespace = namespace
         self._folder = state / "actions"
         self._work = work
@@ -43,7 +42,6 @@ class Sources:
     @contextmanager
     def as_script(self, source: str, tree: ast.AST, codes: list[CodeType], filename: str) -> Iterator[None]:
         self._latest = tracebacks.remember(source, filename, codes)
-        self.has_seeded = self.has_seeded or "seed(" in source
         data = source.encode()
         if _defines_something(codes):
             with suppress(OSError):  # The disk is full, and this may be the action that makes room.

@@ -22,15 +22,15 @@ def main_spec(save: Callable[[IO[bytes]], object], work: Path) -> ModuleSpec:
 
         def __reduce__(self) -> tuple[Any, ...]:
             save(variables := io.BytesIO())
-            return become_main, (variables.getvalue(), sys.path, str(work))
+            return become_main, (variables.getvalue(), sys.path)
 
     return ModuleSpec(Name("__main__"), None, origin=str(work / "action.py"))
 
 
-def become_main(variables: bytes, path: list[str], work: str) -> str:
+def become_main(variables: bytes, path: list[str]) -> str:
     """In the child, load the variables. multiprocessing runs nothing for the name that this returns."""
-    from .snapshots import loading, rebuilders
+    from ..snapshots import loading
 
-    sys.path, rebuilders.work = path, Path(work)
-    loading.load(io.BytesIO(variables), vars(sys.modules["__main__"]), (), lambda surroundings: None)
+    sys.path = path
+    loading.load(io.BytesIO(variables), vars(sys.modules["__main__"]), (), None, [])
     return "__main__"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..snapshots import folders
 from .mount_links import MountLinks
 from .options import Options
 
@@ -13,6 +14,7 @@ class Folders:
 
     `work` may be an absolute path instead.
     `mounts` gives the real path of each of the user's read-only folders, by its name in the working folder.
+    `saved` has those that a snapshot holds.
     """
 
     def __init__(self, root: Path, work: str, options: Options) -> None:
@@ -24,6 +26,9 @@ class Folders:
             folder.mkdir(exist_ok=True)
         elsewhere = {name: str(path) for name, path in self.mounts.items() if path != self.work / name}
         self._links = MountLinks(self.work, elsewhere) if elsewhere else None
+        self.saved = folders.find_folders(
+            None if self.is_users_own else self.work.resolve(), self.state, self.mounts
+        )
 
     def unlink_mounts(self) -> None:
         if self._links:

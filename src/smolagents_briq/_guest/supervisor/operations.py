@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ..._wire.messages import TRANSFERS, Reply
 from ..install.environment import Environment
 from ..install.installer import InstallFailed
-from .folder_archive import FolderArchive
 from .folders import Folders
 from .jobs import Job
 from .keeper import KernelKeeper
 from .memory import MemoryWatch
-from .snapshot_store import SnapshotStore
-from .snapshots import Snapshots
 from .transfers import Transfers
+
+if TYPE_CHECKING:
+    from .snapshots import Snapshots
 
 
 class Operations:
@@ -27,10 +28,14 @@ class Operations:
         self.transfers = Transfers(self._work, folders.mounts)
         self._memory = memory
         self._limits: dict[str, Any] = {}
-        archive = None if folders.is_users_own else FolderArchive(self._work, folders.state, folders.mounts)
-        self._store = SnapshotStore(folders.state, archive)
+        self._folders = folders
         self._keeper: KernelKeeper
-        self._snapshots: Snapshots
+
+    @cached_property
+    def _snapshots(self) -> Snapshots:
+        from .snapshots import Snapshots  # Its imports would slow every start.
+
+        return Snapshots(self._keeper, self._folders)
 
     def perform(self, job: Job) -> Reply:
         request = job.request
@@ -62,7 +67,6 @@ class Operations:
         if not self._limits:
             self._limits = job.request.args["limits"]
             self._keeper = KernelKeeper(self._environment, self._work, self._memory, self._limits)
-            self._snapshots = Snapshots(self._keeper, self._store)
         reply = self._keeper.start(job)
         if reply.status == "ok" and job.request.args["has_snapshot"]:
             return self._snapshots.resume(job)

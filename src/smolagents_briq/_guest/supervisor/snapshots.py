@@ -2,137 +2,231 @@
 
 from __future__ import annotations
 
+import errno
+import io
+import shutil
 import tarfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ..._wire import snapshot
 from ..._wire.messages import Op, Reply, Request
 from ..._wire.parsing import Malformed, dump_json, parse_json
 from ..._wire.text import clip, printable
 from ..install.installer import InstallFailed
-from .folder_archive import Stopped
+from ..snapshots import files, unpacking
+from ..snapshots.folders import WORK
+from ..snapshots.moves import Moves
+from .folders import Folders
 from .jobs import Job
 from .keeper import KernelKeeper
-from .snapshot_store import Contents, SnapshotStore
 
 _NOTE_CHARS = 2000
+_MOUNT = "mount "
+_VERSION_1: dict[str, Any] = {"folders": {}, "skipped": {}, "pins": {}, "versions": {}, "has_workdir": False}
 _NOT_LOADED = "[The snapshot's variables could not be loaded, so they are gone too.]\n"
+_SETTINGS = (
+    "[The snapshot keeps the settings of the standard library, NumPy, pandas and Matplotlib. "
+    "Other libraries' settings start afresh.]\n"
+)
+_NO_MEMORY = "there is not enough memory in the sandbox. On the local backend, raise memory_mb"
+_NO_DISK = "the sandbox's disk is full. On the local backend, raise disk_mb, which is memory_mb by default"
+
+
+class Stopped(Exception):
+    """The host has stopped the job."""
 
 
 class Snapshots:
-    """Each job has one moment of change. If it fails or is stopped before that, the sandbox is as it was."""
+    """Each job has one moment of change. If it fails or is stopped before that, the sandbox is as it was.
 
-    def __init__(self, keeper: KernelKeeper, store: SnapshotStore) -> None:
+    The latest snapshot's variables stay on disk, for a new kernel to start from.
+    """
+
+    def __init__(self, keeper: KernelKeeper, folders: Folders) -> None:
         self._keeper = keeper
-        self._store = store
+        self._variables, self._draft = folders.state / "snapshot", folders.state / "snapshot.draft"
+        self._saved = folders.saved
+        self._has_workdir = folders.is_users_own
+        # Each place that the code's text may point into. The working folder comes first.
+        self._places = {
+            WORK: str(folders.work.resolve()),
+            **{name: str(folder.path) for name, folder in self._saved.items()},
+            **{_MOUNT + name: str(path) for name, path in folders.mounts.items()},
+        }
+        self._addresses = self._places | {"state": str(folders.state)}
 
     def take(self, job: Job) -> Reply:
-        try:
-            return self._take(job, **job.request.args)
-        except OverflowError as error:
-            return Reply("error", result=self._too_large(str(error)))
-        except Stopped:
-            return Reply("stopped")
-        finally:
-            self._store.discard_draft()
+        return self._attempt(self._take, job)
 
     def restore(self, job: Job) -> Reply:
-        try:
-            return self._restore(job, Contents.parse(job.request.body))
-        except (Malformed, tarfile.TarError) as error:
-            return Reply("error", result=printable(f"it is damaged: {error}"))
-        except Stopped:
-            return Reply("stopped")
-        finally:
-            self._store.discard_draft()
+        return self._attempt(self._restore, job)
 
     def resume(self, job: Job) -> Reply:
         """Give a new kernel the latest snapshot's variables, but for those that have been sent since."""
         reply = self._load(job, keep=job.request.args["reset"])
+        if reply.status == "ok":
+            self._report_load(reply, {})
         if reply.status in ("ok", "stopped"):
             return replace(reply, body=b"")
         reply = self._keeper.restart(job)
         self._keeper.tell_model(_NOT_LOADED)
         return reply
 
-    def _take(self, job: Job, packages: dict[str, list[str]], limit: int, needs: object, **args: Any) -> Reply:
-        reply = self._in_kernel(job, "snapshot", path=str(self._store.draft), limit=limit, **args)
+    def _attempt(self, perform: Callable[[Job, Callable[[], None]], Reply], job: Job) -> Reply:
+        def check_stop() -> None:
+            if job.is_stopping:
+                raise Stopped
+
+        try:
+            return perform(job, check_stop)
+        except Stopped:
+            return Reply("stopped")
+        except OverflowError as error:
+            limit = self._keeper.limits["snapshot_bytes"]
+            reason = f"{error} takes it over the limit of {limit:,} bytes (snapshot_bytes). Keep less."
+        except (Malformed, tarfile.TarError) as error:
+            reason = f"it is damaged: {error}"
+        except MemoryError:
+            reason = _NO_MEMORY
+        except OSError as error:
+            reason = _NO_DISK if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
+        finally:
+            self._draft.unlink(missing_ok=True)
+        return Reply("error", result=printable(reason))
+
+    def _take(self, job: Job, check_stop: Callable[[], None]) -> Reply:
+        args = job.request.args
+        options = {name: args[name] for name in ("limit", "secrets", "reset")}
+        reply = self._in_kernel(job, "snapshot", path=str(self._draft), **options)
         if reply.name == "OverflowError":
             raise OverflowError(reply.result)
         if reply.status != "ok":
-            return reply
-        skipped = parse_json(reply.body)
-        report = dump_json({"missing": skipped, "packages": []})
-        manifest = {"packages": packages, "additions": self._keeper.environment.additions()}
-        body = self._store.pack(report, manifest, limit, lambda: job.is_stopping)
-        self._store.commit()
-        self._tell_missing(skipped, "are still here, but could not be saved, so a restart will lose them")
-        return Reply("ok", split=len(report), is_committed=True, body=body)
+            return _with_limit_named(reply)
+        manifest = self._keeper.environment.describe_packages(args["packages"])
+        manifest |= {"folders": self._addresses, "has_workdir": self._has_workdir}
+        size, packer = self._draft.stat().st_size, files.Packer(self._saved, check_stop)
+        with packer.listing(args["limit"] - size):
+            manifest["skipped"] = {files.label(self._places, name): why for name, why in packer.skipped.items()}
+            skipped = parse_json(reply.body) | manifest["skipped"]
+            report, head = dump_json({"missing": skipped, "packages": []}), dump_json(manifest)
+            body = io.BytesIO()
+            body.writelines((report, bytes(snapshot.SIZES.size), head))
+            with self._draft.open("rb") as draft:
+                shutil.copyfileobj(draft, body, 2**20)
+            files_at = body.tell()
+            packer.write(body)
+        if body.tell() - len(report) > args["limit"]:
+            raise OverflowError("the working folder" if body.tell() > files_at else "the last variable")
+        snapshot.SIZES.pack_into(body.getbuffer(), len(report), len(head), size, body.tell() - files_at)
+        self._draft.replace(self._variables)
+        self._tell_missing(skipped, "are still here, but could not be saved, so the snapshot lacks them")
+        return Reply("ok", split=len(report), is_committed=True, body=body.getbuffer())
 
-    def _restore(self, job: Job, contents: Contents) -> Reply:
+    def _restore(self, job: Job, check_stop: Callable[[], None]) -> Reply:
         keeper, args = self._keeper, job.request.args
-        wanted = {
-            spec: need for spec, need in contents.manifest["packages"].items() if spec not in args["installed"]
-        }
-        additions = {pin: ["", pin] for pin in contents.manifest["additions"]}
+        contents = snapshot.split(job.request.body)
+        manifest = _VERSION_1 | contents.manifest
+        members = unpacking.read_members(contents.files, WORK if contents.is_version_1 else "", check_stop)
+        moves = Moves.between(manifest["folders"], self._addresses, members)
+        unpacker = unpacking.Unpacker(contents.files, members, self._saved, moves)
         last_install = keeper.environment.changed_at()
-        absent = self._install(job, additions | wanted)
+        packages, missing = self._install(job, manifest)
         # Only a new kernel is sure to have no threads, patches or modules left from before.
         must_restart = keeper.is_used or keeper.death() or keeper.environment.changed_at() != last_install
-
-        def before_change() -> None:
-            if job.is_stopping:
-                raise Stopped
+        with self._draft.open("wb") as draft:
+            draft.writelines(moves.in_pickles(contents.variables))
+        with unpacker.prepared(check_stop):
+            check_stop()
             if must_restart:
                 keeper.kill()
-
-        self._store.install(contents, lambda: job.is_stopping, before_change)
+            self._draft.replace(self._variables)
+            try:
+                unpacker.replace()
+            except OSError as error:
+                keeper.kill()
+                return Reply(
+                    "error", result=printable(f"and not all: {error}"), is_committed=True, kernel_lost=True
+                )
         reply = keeper.restart(job, reset=[], tools=args["tools"]) if must_restart else Reply("ok")
         if reply.status == "ok":
             reply = self._load(job, keep=[])
         if reply.status != "ok":
             keeper.kill()
-            return replace(reply, is_committed=True, kernel_lost=True)
-        if contents.files and not self._store.folder:
-            keeper.tell_model("[The snapshot's files were not restored, since the working folder is a workdir.]\n")
-        if absent:
-            keeper.tell_model(f"[These packages could not be installed: {clip(', '.join(absent), _NOTE_CHARS)}]\n")
-        report = {"missing": parse_json(reply.body), "packages": [spec for spec in wanted if spec not in absent]}
+            return replace(_with_limit_named(reply), is_committed=True, kernel_lost=True)
+        missing |= manifest["skipped"] | self._absent_folders(manifest)
+        missing |= {files.label(manifest["folders"], name): why for name, why in unpacker.missing.items()}
+        report = {"missing": self._report_load(reply, missing), "packages": packages}
         return Reply("ok", is_committed=True, body=dump_json(report))
 
-    def _install(self, job: Job, needs: dict[str, list[str]]) -> list[str]:
-        """Install with no more reach than the code has, and return the names of those that fail."""
-        installer = self._keeper.installer(job)
-        with suppress(InstallFailed):
-            installer.ensure(list(needs.values()))
-            return []
-        if len(needs) == 1:
-            return list(needs)
-        absent = []
-        for name, need in needs.items():
-            try:
-                installer.ensure([need])
-            except InstallFailed:
-                absent.append(name)
+    def _absent_folders(self, manifest: dict[str, Any]) -> dict[str, str]:
+        absent = {
+            name.removeprefix(_MOUNT): "it was a mount, and this sandbox has none of that name"
+            for name in manifest["folders"]
+            if name.startswith(_MOUNT) and name not in self._places
+        }
+        if manifest["has_workdir"] and not self._has_workdir:
+            absent["the workdir"] = "the working folder was a workdir, whose files are not in a snapshot"
         return absent
 
+    def _install(self, job: Job, manifest: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+        """Install with no more reach than the code has. Return the new entries that are there, and what differs."""
+        environment, installer = self._keeper.environment, self._keeper.installer(job)
+        installed = job.request.args["installed"]
+        wanted = {spec: need for spec, need in manifest["packages"].items() if spec not in installed}
+        # One that has to be installed anyway comes in the version that was saved.
+        exact = [["", manifest["pins"][spec]] for spec in wanted.keys() & manifest["pins"].keys()]
+        exact = [need for need in exact if not environment.has_distribution(need[1])]
+        needs = {pin: ["", pin] for pin in manifest["additions"]} | wanted
+        failed = []
+        try:
+            installer.ensure([*exact, *needs.values()])
+        except InstallFailed:
+            for need in exact:
+                with suppress(InstallFailed):
+                    installer.ensure([need])
+            for name, need in needs.items():
+                try:
+                    installer.ensure([need])
+                except InstallFailed:
+                    failed.append(name)
+        missing = {}
+        for name, version in manifest["versions"].items():
+            if (present := environment.version_of(name)) != version:
+                missing[name] = f"it was version {version} of this package, and here is {present or 'none'}"
+        for name in failed:
+            missing[name.partition("==")[0]] = f"one of the packages could not be installed: {name}"
+        return [spec for spec in wanted if spec not in failed], missing
+
     def _load(self, job: Job, keep: list[str]) -> Reply:
-        reply = self._in_kernel(job, "restore", path=str(self._store.variables), keep=keep)
-        if reply.status == "ok":
-            self._tell_missing(parse_json(reply.body), "did not come back from the snapshot")
-        elif reply.status != "stopped":  # no later kernel is to hang or crash on it too
-            self._store.variables.unlink(missing_ok=True)
+        reply = self._in_kernel(job, "restore", path=str(self._variables), keep=keep)
+        if reply.status not in ("ok", "stopped"):  # No later kernel is to hang or crash on it too.
+            self._variables.unlink(missing_ok=True)
         return reply
 
+    def _report_load(self, reply: Reply, others: dict[str, str]) -> dict[str, str]:
+        outcome = parse_json(reply.body)
+        missing: dict[str, str] = outcome["missing"] | others
+        self._tell_missing(missing, "did not come back from the snapshot as they were")
+        if outcome["has_settings"]:
+            self._keeper.tell_model(_SETTINGS)
+        return missing
+
     def _in_kernel(self, job: Job, op: Op, **args: Any) -> Reply:
+        args["folders"] = list(self._places.values())
         return self._keeper.run(job, Request(op, args, self._keeper.limits["transfer_timeout"], id=job.request.id))
 
     def _tell_missing(self, reasons: dict[str, str], what_happened: str) -> None:
         if reasons:
             lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
-            self._keeper.tell_model(printable(f"[These variables {what_happened}:{clip(lines, _NOTE_CHARS)}]\n"))
+            if len(lines) > _NOTE_CHARS:  # The names matter most.
+                lines = f"\n  {clip(', '.join(reasons), _NOTE_CHARS)}"
+            self._keeper.tell_model(printable(f"[These {what_happened}:{lines}]\n"))
 
-    def _too_large(self, culprit: str) -> str:
-        limit = self._keeper.limits["snapshot_bytes"]
-        return printable(f"{culprit} takes it over the limit of {limit:,} bytes (snapshot_bytes). Keep less.")
+
+def _with_limit_named(reply: Reply) -> Reply:
+    if reply.name == "MemoryError":
+        return replace(reply, result=_NO_MEMORY)
+    return replace(reply, result=_NO_DISK) if f"[Errno {errno.ENOSPC}]" in (reply.result or "") else reply

@@ -1,0 +1,27 @@
+"""What only the code's text can tell a snapshot. A false clue costs little, so patterns are enough to find them."""
+
+from __future__ import annotations
+
+import re
+
+_ASSIGNS = r"[ \t]*[-+*/|]?=(?!=)"
+_MUTATES = r"\.(?:append|extend|insert|add|update|setdefault|pop|remove|discard|clear)\("
+_PATTERNS = {
+    "assigned": rf"(?<![\w.])(\w+(?:\.\w+)+){_ASSIGNS}",  # math.pi = 3
+    "mutated": rf"(?<![\w.])(\w+(?:\.\w+)+)(?:\[[^\]\n]{{1,200}}\]{_ASSIGNS}|{_MUTATES})",  # codes.table[1] = 2
+    "descriptors": r"(?m)(?:^|;)[ \t]*([\w, ]{1,80})=[\w. ]{0,80}?\b(?:os\.(?:open|pipe|dup)|mkstemp|fileno)\(",
+    "temporary": r"""["' ](/tmp/[\w.-]+)(?![\w./-])""",
+    "imported": r"(?:\bimport|\bfrom)[ \t]+(\w+)",
+    "seeded": r"(seed)\w{0,20}\(|random\.(?:set_?state)\(",
+}
+_HINTS = {"descriptors": ("os.", "mkstemp", "fileno"), "temporary": ("/tmp/",), "seeded": ("seed", "state")}
+
+Clues = dict[str, set[str]]
+
+
+def find_clues(source: str, clues: Clues) -> None:
+    """Add what the source shows, by kind."""
+    for kind, pattern in _PATTERNS.items():
+        found = clues.setdefault(kind, set())
+        if any(hint in source for hint in _HINTS.get(kind, (".", "import"))):
+            found.update(re.findall(pattern, source))

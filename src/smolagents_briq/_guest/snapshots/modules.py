@@ -1,0 +1,192 @@
+"""Which modules are the project's own, and so are saved, and what the installed ones hold, which is referred to."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import logging
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from .clues import Clues, find_clues
+from .inspection import ATOMS, attributes_of, find_in_classes, module_name_of
+
+# Nothing that these hold reaches the code, and they are most of a new kernel's modules.
+_MACHINERY = {"_briq", "IPython", "ipykernel", "jupyter_client", "prompt_toolkit", "traitlets", "tornado", "zmq"}
+_OF_THE_PROCESS = (("sys", "stdin"), ("sys", "stdout"), ("sys", "stderr"), ("os", "environ"), ("os", "environb"))
+_NOT_PATCHES = ("stdin", "stdout", "stderr", "path", "argv", "modules")  # of `sys`
+_MAX_MEMBERS = 256  # A larger dict is a table or a cache, whose members nobody knows by their identity.
+
+
+class Place(NamedTuple):
+    """Where an installed module holds an object: an attribute of it, or a member of one."""
+
+    value: Any
+    module: str
+    keys: tuple[str, ...]
+
+    @property
+    def is_of_the_process(self) -> bool:
+        return self.module == "sys" or (self.module, self.keys[0]) in _OF_THE_PROCESS
+
+
+def is_project_folder(path: str, folders: Collection[str]) -> bool:
+    """Whether an entry of `sys.path` is in one of the code's folders, and is no place that pip has installed to."""
+    path = os.path.abspath(path)
+    if path in folders:
+        return True
+    is_installed = "site-packages" in Path(path).parts or Path(path).is_relative_to(sys.prefix)
+    if is_installed or not any(path.startswith(folder + os.sep) for folder in folders):
+        return False
+    return not glob.glob(f"{glob.escape(path)}/*.dist-info")
+
+
+class Modules:
+    """A survey of the modules that are imported now."""
+
+    def __init__(
+        self, main: dict[str, Any], folders: Collection[str], first: Collection[str], clues: Clues
+    ) -> None:
+        self.own: dict[str, ModuleType] = {}
+        self.held: dict[int, Place] = {}
+        self.patches: dict[str, tuple[Any, str, Any]] = {}  # by its full name: the holder, the key and the value
+        self.mutated: list[Any] = []  # containers that the code has changed through a module's name
+        self.assigned: dict[int, set[str]] = {}  # by the id of an object, attributes that the code has set
+        self.namespaces: dict[int, ModuleType] = {}  # each module, by the id of its dict
+        self.is_seeded = False
+        self._is_project_folder = functools.cache(lambda path: is_project_folder(path, folders))
+        self._kinds: dict[int, str] = {}
+        modules = {name: each for name, each in sys.modules.copy().items() if issubclass(type(each), ModuleType)}
+        for name, module in modules.items():
+            self.namespaces[id(attributes_of(module))] = module
+            if name not in first and attributes_of(module) is not main and self._is_in_project(name, module):
+                self.own[name] = module
+        self._own_namespaces = {id(main), *(id(attributes_of(module)) for module in self.own.values())}
+        self._follow(clues, main)
+        for module in self.own.values():
+            self._follow(_clues_in(module), attributes_of(module))
+        self._index(modules)
+
+    def is_own(self, value: Any) -> bool:
+        """Whether it is a function or a class of the code's, or an instance of such a class."""
+        if type(value) is FunctionType:
+            return id(value.__globals__) in self._own_namespaces
+        name = module_name_of(value if issubclass(type(value), type) else type(value))
+        return name == "__main__" or name in self.own
+
+    def _is_in_project(self, name: str, module: ModuleType) -> bool:
+        members = attributes_of(module)
+        file = members.get("__file__")
+        if name.partition(".")[0] in _MACHINERY:
+            return False
+        if not isinstance(file, str):  # A package with no `__init__.py` has only folders.
+            is_namespace = type(members.get("__path__")).__name__ == "_NamespacePath"
+            folders = members["__path__"]._path if is_namespace else []
+            return bool(folders) and all(self._is_project_folder(_above(each, name, 1)) for each in folders)
+        if not (file.endswith((".py", ".pyc")) and self._is_project_folder(os.path.dirname(file))):
+            return False
+        root = _above(file, name, 2 if "__path__" in members else 1)
+        return root not in sys.path or self._is_project_folder(root)
+
+    def _follow(self, clues: Clues, namespace: dict[str, Any]) -> None:
+        self.is_seeded = self.is_seeded or bool(clues["seeded"])
+        for name in sorted(clues["assigned"]):
+            *path, key = name.split(".")
+            holder = _resolve(namespace, path)
+            self.assigned.setdefault(id(holder), set()).add(key)
+        self.mutated += [_resolve(namespace, name.split(".")) for name in sorted(clues["mutated"])]
+
+    def _index(self, modules: dict[str, ModuleType]) -> None:
+        for name, key in _OF_THE_PROCESS:
+            value = getattr(modules[name], key)
+            self.held[id(value)] = Place(value, name, (key,))
+        inner = []
+        for name, module in modules.items():
+            if name.partition(".")[0] not in _MACHINERY and id(attributes_of(module)) not in self._own_namespaces:
+                inner += self._index_members(module, name, ())
+        # These come second, since a module's own attribute is the surer way to an object.
+        for holder, name, keys in inner:
+            self._index_members(holder, name, keys)
+
+    def _index_members(self, holder: Any, module: str, keys: tuple[str, ...]) -> list[tuple[Any, str, Any]]:
+        """Return the members that are worth looking into."""
+        is_dict, held, inner = type(holder) is dict, self.held, []
+        assigned = self.assigned.get(id(holder), ())
+        for key, value in list((holder if is_dict else attributes_of(holder)).items()):
+            kind = self._kinds.get(id(type(value))) or self._classify(type(value))
+            if type(key) is not str or (kind == "value" and not assigned):
+                continue
+            if key in assigned or kind == "own" or (kind == "definition" and self.is_own(value)):
+                if not (is_dict or (module == "sys" and (key in _NOT_PATCHES or key.startswith("last_")))):
+                    self.patches[".".join((module, *keys, key))] = (holder, key, value)
+                if key not in _NOT_PATCHES:
+                    continue
+            if kind == "value" or id(value) in held or (key[:2] == "__" and module != "sys"):
+                continue
+            if kind == "constant" and module_name_of(type(value)).partition(".")[0] != module.partition(".")[0]:
+                continue  # Many libraries may hold this one, which is no reason to import them.
+            if keys and kind in ("definition", "descriptor"):
+                continue
+            held[id(value)] = Place(value, module, (*keys, key))
+            if not keys and _has_members(value, module, key):
+                inner.append((value, module, (key,)))
+        return inner
+
+    def _classify(self, kind: type) -> str:
+        if (
+            kind in ATOMS
+            or kind in (tuple, frozenset, re.Pattern)
+            or issubclass(kind, (ModuleType, logging.Logger))
+        ):
+            name = "value"
+        elif issubclass(kind, (FunctionType, type)):
+            name = "definition"
+        elif self.is_own(kind):
+            name = "own"
+        elif kind in (MethodType, BuiltinFunctionType) or find_in_classes(kind, "__get__"):
+            name = "descriptor"
+        else:
+            name = "object" if find_in_classes(kind, "__hash__") in (None, object.__hash__) else "constant"
+        self._kinds[id(kind)] = name
+        return name
+
+    def containers(self) -> Iterator[Any]:
+        """What modules hold that pickle would copy without asking."""
+        yield from (
+            place.value for place in self.held.values() if type(place.value) in (list, dict, set, bytearray)
+        )
+        yield from map(attributes_of, self.namespaces.values())
+
+
+def _has_members(value: Any, module: str, key: str) -> bool:
+    if issubclass(type(value), type):
+        return True
+    if module == "sys" or (module, key) in _OF_THE_PROCESS or type(value) is FunctionType:
+        return False
+    return key[:1] != "_" and (type(value) is not dict or len(value) <= _MAX_MEMBERS)
+
+
+def _above(path: str, module_name: str, steps: int) -> str:
+    """The entry of `sys.path` from which a module of that name would be found at the path."""
+    return os.path.normpath(os.path.join(path, *[os.pardir] * (module_name.count(".") + steps)))
+
+
+def _resolve(namespace: dict[str, Any], path: list[str]) -> Any:
+    value = namespace.get(path[0])
+    for key in path[1:]:
+        value = attributes_of(value).get(key)
+    return value
+
+
+def _clues_in(module: ModuleType) -> Clues:
+    source = ""
+    with suppress(OSError, TypeError):
+        source = Path(attributes_of(module).get("__file__")).read_text("utf-8", "replace")
+    find_clues(source, clues := {})  # type: ignore[var-annotated]
+    return clues
