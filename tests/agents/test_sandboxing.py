@@ -146,7 +146,7 @@ def test_a_poisoned_executor_ends_the_run_after_the_agents_own_callbacks(memory_
     agent = agent_for(None, "echo 1", "unused")
     with sandboxed(agent, client=memory_cloud.client()):
         agent.step_callbacks.register(ActionStep, lambda step: steps.append(step))
-        memory_cloud.inject("exec", garbled)
+        memory_cloud.inject("exec", garbled, skip=1)  # The first request is for the prompt.
         with pytest.raises(ProtocolError):
             agent.run("Go.")
     assert agent.model.calls == 1 and steps == agent.memory.steps[1:] != []

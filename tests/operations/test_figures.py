@@ -37,7 +37,7 @@ def sizes(executor):
 )
 def test_figures_are_what_the_last_action_showed(executor, code, shown):
     logs = executor(code).logs
-    assert sizes(executor) == shown and logs.count("is shown") == len(shown)
+    assert sizes(executor) == shown and logs.count("went to the application") == len(shown)
     executor("pass")
     assert executor.figures == []
 

@@ -81,6 +81,11 @@ class MemoryMachine:
             return Reply("died", result="The kernel exited.", kernel_lost=True)
         elif request.op == "tools":
             return Reply("ok", body=dump_json({digest: {} for digest in request.args["definitions"]}))
+        elif request.op == "inventory":
+            figures = {"name_count": len(self.files), "memory_mb": 1024, "disk_mb": 2000}
+            return Reply(
+                "ok", body=dump_json({"python": [3, 12], "modules": [], "names": [*self.files], **figures})
+            )
         elif request.op == "snapshot":
             return self._snapshot(job)
         elif request.op == "execute":

@@ -5,6 +5,8 @@ from __future__ import annotations
 from smolagents import ActionStep, CodeAgent
 from smolagents.memory import MemoryStep
 
+from .._wire.text import FIGURE_SENT
+
 
 def attach_figures(step: MemoryStep, agent: CodeAgent) -> None:
     """A step callback that adds the executor's `figures` to the step's `observations_images`.
@@ -17,3 +19,5 @@ def attach_figures(step: MemoryStep, agent: CodeAgent) -> None:
     # A step whose text held no code has run nothing, so the figures are an earlier step's.
     if figures and isinstance(step, ActionStep) and step.code_action is not None:
         step.observations_images = [*(step.observations_images or ()), *figures]
+        if step.observations:
+            step.observations = step.observations.replace(FIGURE_SENT, "is attached.")

@@ -15,6 +15,7 @@ from smolagents.memory import CallbackRegistry, MemoryStep
 from .._errors import ExecutorUnusable
 from .._executors.blocking import BlockingExecutor
 from .places import Place, called_directly, interpreter_on, places_on_host
+from .prompts import with_description
 from .running import cause_to_stop
 from .runs import Run, current_run, ungated
 
@@ -54,9 +55,13 @@ class Team:
         self._put_back_if_idle()
 
     def move_in(self, executors: Sequence[BlockingExecutor]) -> None:
-        """Give each place its executor."""
+        """Give each place its executor, and tell its agent about that sandbox."""
+        described = []
         for place, executor in zip(self._places, executors, strict=True):
             agent = place.agent
+            if agent not in described:  # A CodeAgent's own sandbox comes before that of its interpreter tool.
+                described.append(agent)
+                self._replace(vars(agent), "initialize_system_prompt", with_description(agent, executor))
             if place.tool is None:
                 self._replace(vars(agent), "python_executor", executor)
                 self._replace(vars(agent), "step_callbacks", _StoppingCallbacks(agent.step_callbacks))

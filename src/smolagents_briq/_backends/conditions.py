@@ -14,6 +14,7 @@ class Conditions:
     Attributes:
         network: With "listed", the code reaches only `hosts`. With "unknown", it has what its machine has.
         hosts: The entries as the user wrote them, where "*" is every public host.
+        confines_files: Whether the code can write only in its own folders.
         mounts: The names of the read-only folders in the working folder.
         secrets: By each variable's name, the only hosts for which it works, if there is such a list.
         preloaded: The modules that are imported before the code starts.
@@ -25,6 +26,7 @@ class Conditions:
     total_memory_mb: int | None = None
     disk_mb: int | None = None
     cpu_seconds: float | None = None
+    confines_files: bool = False
     mounts: Sequence[str] = ()
     secrets: Mapping[str, Sequence[str]] = field(default_factory=dict)
     preloaded: Sequence[str] = ()

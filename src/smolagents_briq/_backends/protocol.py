@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from .._concurrency.timer import Timer
 from .._limits import Limits
+from .conditions import Conditions
 from .secret import Secret
 from .usage import Usage
 
@@ -103,16 +104,19 @@ class Backend(Protocol):
 
     _secret_env: dict[str, str]
 
+    def _conditions(self) -> Conditions:
+        """What the code will meet in each of them."""
+
     def _new_sandbox(self, limits: Limits) -> Sandbox:
         """Does no I/O."""
 
 
-def plan_sandbox(backend: Backend, limits: Limits) -> tuple[Sandbox, list[str]]:
-    """A sandbox that is yet to be created, and the secrets that no error may show.
+def plan_sandbox(backend: Backend, limits: Limits) -> tuple[Sandbox, Conditions, list[str]]:
+    """A sandbox that is yet to be created, its conditions, and the secrets that no error may show.
 
     The protocol's members have underscores because the backends are public, and the protocol is not.
     """
-    return backend._new_sandbox(limits), list(backend._secret_env.values())  # noqa: SLF001
+    return backend._new_sandbox(limits), backend._conditions(), list(backend._secret_env.values())  # noqa: SLF001
 
 
 def check_variables(

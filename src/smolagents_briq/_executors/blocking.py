@@ -126,6 +126,10 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         """The sorted names in a folder, or the paths of all the files below it. Raises as `download` does."""
         return self._call(self._executor.list_files, path, recursive)
 
+    def describe(self) -> str:
+        """A short text that tells a model about this sandbox. Pass it to the agent as `instructions`."""
+        return self._call(self._executor.describe)
+
     def snapshot(self) -> Snapshot:
         """Save the variables, the files and the list of packages. Raises `ValueError` over `snapshot_bytes`."""
         return self._call(self._executor.snapshot)
@@ -163,3 +167,8 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         call = Call(method, *args)
         with cancelled_with_current_work(call):
             return self._owner.call_from_thread(call)
+
+
+def describe_settings(executor: BlockingExecutor) -> str:
+    """As much of `describe` as needs no request, for where none can be made."""
+    return executor._executor._describe(None)  # noqa: SLF001

@@ -21,6 +21,9 @@ from .._core.owner import Owned, SandboxOwner
 from .._limits import Limits, check_count, check_seconds
 from .._operations import files, packages, snapshots
 from .._operations.action import Action, OnOutput
+from .._operations.advice import Advisor
+from .._operations.description import describe
+from .._operations.inventory import Inventory, take_inventory
 from .._operations.review.baselines import Baselines
 from .._operations.review.changes import Changes
 from .._operations.snapshots import Snapshot
@@ -68,13 +71,14 @@ class Executor(Owned):
         self.additional_imports = packages.as_list(additional_imports)
         self.logger = logger
         self._wanted = packages.check_specs(self.additional_imports)
-        sandbox, secrets = plan_sandbox(backend, limits)
+        sandbox, self._conditions, secrets = plan_sandbox(backend, limits)
         self._owner = SandboxOwner(sandbox, limits, secrets, recover=recover, rich_values=rich_values)
         self._owner.recorder.events.subscribe(check_callback(on_event))
         self._session = self._owner.session
         self._toolbox = Toolbox(self._owner, backend, host_tools, host_tool_concurrency)
         self._baselines = baselines = Baselines()
         self._owner.tasks.finished.add_done_callback(lambda _: baselines.close())
+        self._advisor = Advisor(self._session, self._conditions)
         weakref.finalize(self, self._owner.on_executor_collected)
 
     @property
@@ -133,6 +137,7 @@ class Executor(Owned):
         """
         _check_type("variables", variables, Mapping)
         await self._owner.call("upload", send_variables, self._session, variables, content="variables")
+        self._advisor.note_variables(variables)
 
     async def send_tools(self, tools: Mapping[str, Any]) -> None:
         """Make tools and managed agents callable from the code, by name.
@@ -195,6 +200,10 @@ class Executor(Owned):
         _check_type("recursive", recursive, bool)
         return await self._owner.transfer("list_files", files.list_files, self._session, path, recursive)
 
+    async def describe(self) -> str:
+        """A short text that tells a model about this sandbox as it is now: packages, network, limits and files."""
+        return self._describe(await self._owner.call("describe", take_inventory, self._session))
+
     async def snapshot(self) -> Snapshot:
         """Save the code's variables, the working folder's files and the list of packages.
 
@@ -249,12 +258,25 @@ class Executor(Owned):
                 f"The code is {len(source):,} bytes, over the limit of {limit:,} (code_bytes). "
                 "Keep data in a variable or a file."
             )
-        action = Action(self, self._session, self._toolbox.on_host, self.execution_timeout, self.on_output)
+        self._advisor.installed = self.installed_packages
+        action = Action(
+            self, self._session, self._toolbox.on_host, self._advisor, self.execution_timeout, self.on_output
+        )
         try:
             with self._session.recorder.recording("action", code=code):
                 return await action.run(source)
         finally:
             self.figures = action.figures
+
+    def _describe(self, inventory: Inventory | None) -> str:
+        return describe(
+            self._session,
+            self._conditions,
+            inventory,
+            installed=self.installed_packages,
+            timeout=self.execution_timeout,
+            concurrency=self._toolbox.on_host.concurrency,
+        )
 
     async def _snapshot(self) -> Snapshot:
         return await snapshots.take(self._session, self.installed_packages)

@@ -25,12 +25,14 @@ from .._errors import (
 from .._telemetry import logger
 from .._wire.messages import BATCH_BYTES, Reply, Request, ToolCall, ToolResult
 from .._wire.parsing import Buffer
-from .._wire.text import DETAIL_CHARS, clip
+from .._wire.text import DETAIL_CHARS, TRACEBACK_CHARS, clip
+from .advice import Advisor
 from .variables import decode
 
 OnOutput = Callable[[str], object]
 
 _CALLBACK_GRACE = 5.0
+_UTF8_BYTES = 4  # the most that one character takes
 _RESTARTED = "[The kernel was restarted: variables, imports and functions from earlier actions are gone.]\n"
 _RESUMED = "[The kernel was restarted from the last snapshot: later variables, imports and functions are gone.]\n"
 
@@ -50,7 +52,13 @@ class Action:
     """One run of a piece of code. It passes on what the code prints, and serves its calls to host tools."""
 
     def __init__(
-        self, executor: object, session: Session, host_tools: ToolServer, timeout: float, on_output: OnOutput | None
+        self,
+        executor: object,
+        session: Session,
+        host_tools: ToolServer,
+        advisor: Advisor,
+        timeout: float,
+        on_output: OnOutput | None,
     ) -> None:
         self.executor = executor
         self.concurrency = host_tools.concurrency
@@ -59,6 +67,7 @@ class Action:
         self.interrupt = anyio.CancelScope()
         self._session = session
         self._host_tools = host_tools
+        self._advisor = advisor
         self._timeout = timeout
         self._on_output = on_output
         self._callback_seconds = timeout + _CALLBACK_GRACE
@@ -68,7 +77,7 @@ class Action:
         session = self._session
         args = {"tools": session.tools, "reset": list(session.resets), "concurrency": self.concurrency}
         request = Request("execute", args, self._timeout, body=code)
-        max_body = session.answer.max_bytes
+        max_body = max(session.answer.max_bytes, _UTF8_BYTES * TRACEBACK_CHARS)
         if self._host_tools.may_be_called:
             max_body = max(max_body, session.arguments.max_bytes, BATCH_BYTES)
         session.sandbox.take_notice()  # What was refused before now was not this action's doing.
@@ -107,12 +116,16 @@ class Action:
         error_chars = 0 if reply.status == "ok" else DETAIL_CHARS
         if len(reply.logs) + len(reply.result or "") > budget + error_chars:
             raise ProtocolError("The sandbox's output is over its limit.")
+        traceback = ""
+        if reply.status == "error":
+            traceback = session.redact(str(reply.body, "utf-8", "replace") or reply.result or reply.name)
+        notes = await self._notes(reply, traceback)
         logs = reply.logs
         if session.must_report_restart and not reply.kernel_lost:
             logs = (_RESUMED if session.has_snapshot else _RESTARTED) + logs
         session.must_report_restart = False
-        if (notice := session.sandbox.take_notice()) and notice not in logs + (reply.result or ""):
-            logs += f"\n[{notice}]\n"
+        if notes and reply.status != "error":
+            logs += f"{notes}\n"
         if logs != reply.logs:
             logs = clip(logs, max(0, budget - len(reply.result or "")))
         if reply.status == "ok":
@@ -121,9 +134,18 @@ class Action:
             return CodeOutput(output=await self._answer(reply, logs), logs=logs, is_final_answer=True)
         if reply.status == "error":
             kind = OutputLimitError if reply.failure == "output_limit" else CodeError
-            traceback = session.redact(reply.result or reply.name)
-            raise kind(traceback, name=reply.name, traceback=traceback, logs=logs)
+            raise kind(
+                session.redact(reply.result or reply.name) + notes, name=reply.name, traceback=traceback, logs=logs
+            )
         self._raise_cut_short(reply, logs)
+
+    async def _notes(self, reply: Reply, traceback: str) -> str:
+        """What the sandbox had to do with a failure, on a line of its own for each cause."""
+        notice = self._session.sandbox.take_notice()
+        notes = [] if notice in reply.logs + (reply.result or "") else [notice]
+        if reply.status in ("ok", "error"):
+            notes += await self._advisor.advise(reply.logs, traceback, notice)
+        return self._session.redact("".join(f"\n[{note}]" for note in notes))
 
     async def _decode_figures(self, data: Buffer) -> list[Image]:
         with suppress(ImportError):  # An image needs only Pillow, which smolagents requires.

@@ -27,6 +27,7 @@ Op = Literal[
     "variables",
     "tools",
     "survey",
+    "inventory",
     "snapshot",
     "restore",
     "install",
@@ -39,7 +40,7 @@ TRANSFERS = ("upload", "download", "list")  # These need no kernel, and the next
 Status = Literal[
     "ok",
     "final",  # the body is the final answer
-    "error",  # `failure` says of which kind, and `result` is its text
+    "error",  # `failure` says of which kind, and `result` is its text; an action's body is its traceback
     "timeout",
     "stopped",
     "skipped",  # the job never ran, and now never will

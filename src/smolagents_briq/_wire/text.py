@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 
 DETAIL_CHARS = 4000  # how much is kept of the output of an installer or of a dying process
+TRACEBACK_CHARS = 2**16
+FIGURE_SENT = "went to the application. You cannot see it."  # until the host attaches it to a step
 _SHORTEST_SECRET = 4  # Hiding a shorter one would garble the text, and give it away too.
 
 

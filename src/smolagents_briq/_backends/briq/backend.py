@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 
 from ..._limits import Limits
+from ..conditions import Conditions
 from ..protocol import check_variables
 from .markers import OWNER_VARIABLE, check_owner
 from .sandbox import BriqSandbox
@@ -66,6 +67,9 @@ class BriqBackend:
         shown = {**self._options, "owner": self._owner}
         arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
         return f"BriqBackend({arguments})"
+
+    def _conditions(self) -> Conditions:
+        return Conditions(network="open", secrets=dict.fromkeys(self._secret_env, ()))
 
     def _new_sandbox(self, limits: Limits) -> BriqSandbox:
         env = dict(self._env)

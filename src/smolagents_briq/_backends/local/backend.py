@@ -116,6 +116,7 @@ class LocalBackend:
             total_memory_mb=settings.total_memory_mb,
             disk_mb=settings.disk_mb or (settings.memory_mb if has_own_folder else None),
             cpu_seconds=settings.cpu_seconds,
+            confines_files=settings.isolation != "none",
             mounts=list(settings.mounts),
             preloaded=self._preload or (),
             secrets=dict.fromkeys(self._secret_env, ())

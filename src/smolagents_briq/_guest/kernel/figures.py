@@ -8,6 +8,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from ..._wire.text import FIGURE_SENT
 from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
 from ..._wire.values.images import pixel_count
@@ -35,7 +36,7 @@ class Figures:
         except (Unsendable, ImportError, OSError) as error:
             print(f"[The figure is not shown. {error}]")
         else:
-            print(f"[Figure {len(self._images)} is shown.]")
+            print(f"[Figure {len(self._images)} {FIGURE_SENT}]")
 
     def take(self) -> bytes:
         """Encode the pictures that have been shown since the last call."""

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import builtins
 import io
+import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable
 from json import dumps, loads  # bound now, since an action may patch `json`
@@ -19,6 +22,7 @@ from jupyter_client.session import Session
 from traitlets.config import Config
 
 from ..._wire.messages import JUPYTER_ADDRESS, JUPYTER_MESSAGE_TYPE
+from ..processes import describe_exit
 
 MimeBundle = dict[str, Any]
 
@@ -39,7 +43,6 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
     """Provides `display`, `!command` and magics, without the signs by which libraries recognise a notebook."""
 
     display_pub_class = Publisher
-    system = ZMQInteractiveShell.system_raw  # the default gives the command a terminal
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -47,6 +50,18 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
         del vars(builtins)["__IPYTHON__"]  # pandas looks for this
         for name in ("exit", "quit", "open", "In", "Out", "_", "__", "___", "_ih", "_oh", "__builtin__"):
             self.user_ns.pop(name, None)
+        self.register_magic_function(self._pip, magic_name="pip")
+
+    def system(self, cmd: str) -> None:
+        """Run `!command`. The default gives it a terminal, and does not say when it fails."""
+        status = subprocess.call(self.var_expand(cmd, depth=1), shell=True, executable=os.environ.get("SHELL"))
+        self.user_ns["_exit_code"] = status
+        if status:
+            print(f"[The command {describe_exit(status)}.]")
+
+    def _pip(self, line: str) -> None:
+        """The default tells its reader to restart the kernel, which a model cannot do."""
+        self.system(f"{shlex.quote(sys.executable)} -m pip {line}")
 
     def init_environment(self) -> None:
         """The default asks child processes for colours."""
