@@ -223,6 +223,18 @@ async def test_a_host_that_is_short_of_descriptors_gives_a_sandbox_fewer(site, m
         assert [(await (await send(CONNECT)).receive())[9:12] for _ in range(3)] == [b"200", b"200", b"503"]
 
 
+async def test_kept_tunnels_never_take_more_than_half_of_the_hosts_descriptors(monkeypatch):
+    monkeypatch.setattr(slots, "_ASSURED_CONNECTIONS", 2)
+    monkeypatch.setattr(slots, "MIN_IDLE", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with proxy_for(SimpleNamespace(port=silent.getsockname()[1])) as send:
+            half = psutil.Process().num_fds() + 20
+            monkeypatch.setattr(slots.resource, "getrlimit", lambda _: (half * 2, half * 2))
+            for _ in range(60):
+                assert b" 200 " in await (await send(CONNECT)).receive()
+            assert 2 < len(send.proxy._slots) <= 10
+
+
 @pytest.mark.parametrize("request_head", [GET, CONNECT], ids=["plain", "tunnel"])
 async def test_a_client_that_gives_up_on_a_silent_server_frees_its_slot(monkeypatch, request_head):
     monkeypatch.setattr(slots, "MAX_CONNECTIONS", 1)

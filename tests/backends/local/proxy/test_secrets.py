@@ -105,6 +105,10 @@ def jail(web, request):
         pytest.param(
             "run('curl', '-sS', '--compressed', '-u', f'me:{TOKEN}', API + '/page?é')", marks=needs_programs
         ),
+        pytest.param(
+            "run('wget', '-qO-', '--user=me', f'--password={TOKEN}', API + '/page')",
+            marks=pytest.mark.skipif(not shutil.which("wget"), reason="wget is missing"),
+        ),
     ],
 )
 def test_a_client_uses_the_secret_unchanged(jail, fetch):

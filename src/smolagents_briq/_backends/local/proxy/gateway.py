@@ -47,6 +47,8 @@ class Gateway:
             bundle = Path(self._folder.name, "bundle.pem").resolve()
             bundle.write_bytes(trust.bundle(authority.certificate if authority else b""))
             variables |= dict.fromkeys(trust.CLIENT_VARIABLES, str(bundle))
+            bundle.with_name("wgetrc").write_text(f"ca_certificate = {bundle}\n")  # wget reads none of those.
+            variables["SYSTEM_WGETRC"] = str(bundle.with_name("wgetrc"))
             readable.append(str(bundle.parent))
         return replace(plan, proxy=self.guest_end, readable=readable, variables={**variables, **plan.variables})
 

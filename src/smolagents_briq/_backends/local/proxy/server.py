@@ -73,7 +73,7 @@ class Proxy:
     async def _handle(self, stream: AcceptedStream, task_status: TaskStatus[None]) -> None:
         client = Peer(stream, h11.SERVER)
         async with stream:
-            slot = await self._slots.take(stream.descriptor)
+            slot = await self._slots.take()
             if slot is None:
                 text = f"The sandbox already has {len(self._slots)} connections open. Close some, and try again."
                 await send_error(client, ProxyError(503, text))

@@ -6,6 +6,7 @@ import math
 import resource
 
 import anyio
+import psutil
 
 MAX_CONNECTIONS = 512
 QUEUE_TIMEOUT = 10.0
@@ -39,12 +40,10 @@ class Slots:
     def __len__(self) -> int:
         return len(self._taken)
 
-    async def take(self, descriptor: int) -> Slot | None:
-        """A place for the connection that has this descriptor, or None if all stay busy for too long."""
-        limit = MAX_CONNECTIONS
-        # A new descriptor is the lowest that is free, so this leaves half of them to the application.
-        if descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-            limit = min(limit, max(len(self), _ASSURED_CONNECTIONS))
+    async def take(self) -> Slot | None:
+        """A place for one more connection, or None if all stay busy for too long."""
+        may_grow = len(self) < _ASSURED_CONNECTIONS or _has_descriptors_to_spare()
+        limit = MAX_CONNECTIONS if may_grow else len(self)
         with anyio.move_on_after(QUEUE_TIMEOUT):
             while len(self) >= limit:
                 idlest = min(self._taken, key=lambda slot: slot.idle_since)
@@ -59,3 +58,11 @@ class Slots:
 
     def release(self, slot: Slot) -> None:
         self._taken.discard(slot)
+
+
+def _has_descriptors_to_spare() -> bool:
+    """Half of them are left to the application."""
+    try:
+        return bool(psutil.Process().num_fds() < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    except (OSError, psutil.Error):  # Counting takes one too.
+        return False

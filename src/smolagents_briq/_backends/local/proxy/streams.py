@@ -31,7 +31,6 @@ class AcceptedStream(ByteStream):
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
-        self.descriptor = connection.fileno()
 
     async def receive(self, max_bytes: int = 2**16) -> bytes:
         while True:
