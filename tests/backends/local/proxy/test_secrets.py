@@ -182,6 +182,12 @@ def test_no_process_of_the_sandbox_has_the_value_or_a_key(jail):
         assert VALUE not in f"{process.cmdline()} {process.environ()}"
 
 
+def test_the_model_is_told_where_the_placeholder_works(jail):
+    description = jail.executor.describe()
+    assert "TOKEN (works only in headers of HTTPS requests to api.ok.test)" in description
+    assert "any public host" in description and VALUE not in description
+
+
 def test_a_placeholder_works_after_a_restore_and_nothing_of_the_value_goes_in(web, monkeypatch, caplog):
     sent, exchange = [], LocalSandbox.exchange
     monkeypatch.setattr(LocalSandbox, "exchange", lambda self, message, *a, **k: sent.append(bytes(message)) or exchange(self, message, *a, **k))  # fmt: skip

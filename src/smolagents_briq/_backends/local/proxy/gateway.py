@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 import tempfile
 import threading
@@ -33,7 +34,7 @@ class Gateway:
         self._allowlist = allowlist
         self._host_end, self.guest_end = socket.socketpair()
         self._claim = threading.Lock()  # Whichever of `serve` and `close` comes first closes both ends.
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: Path | None = None  # Not a TemporaryDirectory, which a fork of the host would remove.
 
     def add_to(self, plan: Plan) -> Plan:
         """The plan, with what HTTP clients read. The code's own servers are reached directly, unless listed."""
@@ -43,13 +44,13 @@ class Gateway:
         variables |= {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
         readable, authority = list(plan.readable), self.proxy.authority
         if authority or self.proxy.outbound.has_upstream or trust.host_has_own_authorities():
-            self._folder = tempfile.TemporaryDirectory(prefix="smolagents-certificates-")
-            bundle = Path(self._folder.name, "bundle.pem").resolve()
+            self._folder = Path(tempfile.mkdtemp(prefix="smolagents-certificates-")).resolve()
+            bundle, wgetrc = self._folder / "bundle.pem", self._folder / "wgetrc"
             bundle.write_bytes(trust.bundle(authority.certificate if authority else b""))
             variables |= dict.fromkeys(trust.CLIENT_VARIABLES, str(bundle))
-            bundle.with_name("wgetrc").write_text(f"ca_certificate = {bundle}\n")  # wget reads none of those.
-            variables["SYSTEM_WGETRC"] = str(bundle.with_name("wgetrc"))
-            readable.append(str(bundle.parent))
+            wgetrc.write_text(f"ca_certificate = {bundle}\n")  # wget reads none of those.
+            variables["SYSTEM_WGETRC"] = str(wgetrc)
+            readable.append(str(self._folder))
         return replace(plan, proxy=self.guest_end, readable=readable, variables={**variables, **plan.variables})
 
     async def serve(self, record: Record) -> None:
@@ -70,5 +71,5 @@ class Gateway:
         if self._claim.acquire(blocking=False):
             self.guest_end.close()
             self._host_end.close()
-        if self._folder:
-            self._folder.cleanup()
+        if self._folder and self._folder.exists():
+            shutil.rmtree(self._folder)
