@@ -115,6 +115,7 @@ def bench(session):
         "install",
         "throughput",
         "folders",
+        "file_work",
         "changes",
         "snapshots",
         "service_load",

@@ -43,6 +43,8 @@ _NO_INSTALL = (
 )
 _NO_FILE = ("No such file", "FileNotFoundError", "does not exist", "Permission denied")
 _NO_ACCESS = ("Read-only file system", "[Errno 13] Permission denied: ")
+_NO_DATABASE = ("unable to open database file", "attempt to write a readonly database")
+_NO_RENAME = ("Invalid cross-device link",)
 _NO_MODULE = re.compile(r"No module named '(\w{1,80})'")
 _LOOPBACK = ("127.", "localhost", "[::1]", "::1")
 _MOST_VALUES = 1000
@@ -81,6 +83,13 @@ class Advisor:
             notes.append(await self._about_memory())
         if shows(_NO_SPACE):
             notes.append(await self._about_disk())
+        if shows(_NO_DATABASE) and conditions.mounts:
+            notes.append(
+                "Mounted folders are read-only, and SQLite writes beside a database even to read it in WAL mode. "
+                "Use sqlite3.connect('file:PATH?immutable=1', uri=True) or, if it has a -wal file, a copy of both."
+            )
+        if shows(_NO_RENAME):
+            notes.append("A file cannot be renamed or linked to another file system. shutil.move copies it.")
         if shows(_NO_FILE) and (path := self._given_path_in(text)):
             notes.append(f"{path!r} is a path on the host, and the file was not uploaded to the sandbox.")
         elif traceback and shows(_NO_ACCESS) and conditions.confines_files:
