@@ -16,6 +16,7 @@ _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 HAS_PROC = os.path.exists("/proc/self/stat")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _TICKS = os.sysconf("SC_CLK_TCK")
+_ANY_KIND_OF_CHILD = 0x4000_0000  # __WALL
 _KILL_ROUNDS = 50
 _CONFIRMATION_DELAY = 0.02
 _outsiders: set[tuple[str, int]] = set()  # The name and inode of each folder in /proc that Landlock hides.
@@ -85,6 +86,11 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 def kill_descendants(root: int, spared: Collection[int] = (), but: int = 0) -> None:
     """Kill them until none is left, since they may fork meanwhile. `but` is left, and its children are not."""
+    if HAS_PROC and root == os.getpid():
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_KIND_OF_CHILD)
+        except ChildProcessError:  # So it is at each start, where a search of the machine's processes is slow.
+            return
     for _ in range(_KILL_ROUNDS):
         victims = [pid for pid in descendants(root, spared) if pid != but]
         if not victims:
