@@ -1,12 +1,22 @@
 """cpu_seconds and disk_mb. Every load here ends by itself, so a broken cap fails a test and harms nothing."""
 
 import os
+import subprocess
 
 import psutil
 import pytest
 
-from smolagents_briq import BriqExecutor, CodeError, ExecutorUnusable, LocalBackend, TransportError
+from smolagents_briq import (
+    BriqExecutor,
+    CodeError,
+    ExecutionTimeout,
+    ExecutorUnusable,
+    LocalBackend,
+    TransportError,
+)
 from smolagents_briq._backends.local import disk
+from smolagents_briq._guest import processes
+from smolagents_briq._guest.metering import Meter
 from support.helpers import is_alive, require_isolation, run_as_nobody, wait_until
 from support.tools import Host
 
@@ -39,6 +49,7 @@ def start(isolation, **options):
 def test_a_child_that_burns_cpu_between_actions_is_ended(isolation):
     earlier = set(psutil.Process().children(recursive=True))
     with start(isolation, cpu_seconds=4) as executor:
+        assert "4 s of CPU time" in executor.describe()
         executor(BURN + "burn_in_child(20)")
         family = set(psutil.Process().children(recursive=True)) - earlier
         wait_until(lambda: not any(is_alive(each.pid) for each in family))
@@ -58,6 +69,29 @@ def test_a_busy_loop_is_capped_while_a_thread_is_in_a_host_tool():
         with pytest.raises(TransportError, match="cpu_seconds"):
             executor(BURN + "threading.Thread(target=host, args=[1]).start(); burn(20)")
         assert ended
+
+
+def test_a_busy_loop_uses_up_the_timeout_while_a_thread_is_in_a_host_tool(tmp_path):
+    with start("none", workdir=tmp_path) as executor:
+        executor.send_tools({"host": Host(lambda _: wait_until((tmp_path / "stopped").exists))})
+        executor(BURN)
+        executor.execution_timeout = 0.3
+        with pytest.raises(ExecutionTimeout):
+            executor(
+                "threading.Thread(target=host, args=[1]).start()\ntry: burn(90)\nfinally: open('stopped', 'w')"
+            )
+
+
+def test_without_proc_the_meter_reads_ps(monkeypatch):
+    expected = Meter(os.getpid())
+    expected.count()
+    monkeypatch.setattr(processes, "HAS_PROC", False)
+    monkeypatch.setattr(processes, "_LISTS_CHILDREN", False)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        meter = Meter(os.getpid())
+        meter.count()
+    assert meter.family[child.pid].parent == os.getpid()
+    assert meter.family[os.getpid()].cpu == pytest.approx(expected.family[os.getpid()].cpu, abs=2)
 
 
 def test_the_supervisors_own_watching_uses_up_no_cpu_seconds():
@@ -91,7 +125,7 @@ def small(request):
 def test_writes_fail_past_disk_mb_and_work_again_once_there_is_room(small, file):
     with pytest.raises(CodeError, match="OSError") as caught:
         small(f"file = {file}; fill(file)")
-    assert "disk_mb" in f"{caught.value}{caught.value.logs}" or small.sandbox.isolation == "bubblewrap"
+    assert "disk_mb" in f"{caught.value}{caught.value.logs}" and "30 MiB of files" in small.describe()
     assert 25 * 2**20 < int(small("file.tell()").output) < 290 * 2**20
     small("file.close()\nif isinstance(file.name, str): os.remove(file.name)")
     assert "disk_mb" not in small("with tempfile.TemporaryFile() as file: fill(file, 5)").logs

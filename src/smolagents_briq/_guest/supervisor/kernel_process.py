@@ -93,6 +93,7 @@ class KernelProcess:
         self._shell.send_multipart(_as_jupyter_message(request))
         left = request.timeout
         reply = None
+        cpu: float | None = None  # the kernel's time at the last tick, if a call was open then
         while not host.is_stopping():
             for result in host.take_results():
                 self._answer(result)
@@ -105,10 +106,13 @@ class KernelProcess:
             elif report is None and (death := self._launcher.death()):
                 self.kill()
                 return Reply("died", result=f"The kernel {death}.", kernel_lost=True)
-            elif report is None and left <= 0 and not self._unanswered:
+            elif report is None and left <= 0 and not reply:
                 return self._stop(request, "timeout", earlier, None)
-            if not self._unanswered:  # The clock is stopped during a call.
-                left -= time.monotonic() - began
+            if not self._unanswered:
+                left, cpu = left - (time.monotonic() - began), None
+            elif report is None and (kernel := processes.read(self._launcher.pid)):
+                # Waiting for a call takes none of the action's time, but another thread may be computing meanwhile.
+                left, cpu = left - min(kernel.cpu - (cpu or kernel.cpu), time.monotonic() - began), kernel.cpu
             if isinstance(report, ToolCall):
                 if report.id == request.id:
                     self._unanswered.add(report.number)
