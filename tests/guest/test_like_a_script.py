@@ -149,8 +149,9 @@ def test_an_earlier_class_is_never_given_a_later_actions_source(executor):
 
 
 def test_a_traceback_names_the_action_and_not_its_file(executor):
-    with pytest.raises(CodeError, match=r'File "<action \d+>", line 1, in <module>'):
+    with pytest.raises(CodeError) as caught:
         executor("1/0")
+    assert 'File "<action ' in caught.value.traceback and "action_" not in caught.value.traceback
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")

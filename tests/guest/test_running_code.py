@@ -75,7 +75,7 @@ def test_logs_belong_to_their_own_action(executor):
     [
         ("d = {}\nd['k']", "KeyError", ["line 2", "d['k']", "KeyError: 'k'"]),
         ("assert 1 == 2", "AssertionError", ["line 1", "assert 1 == 2"]),
-        ("try: 1/0\nexcept Exception as b: raise KeyError('A') from b", "KeyError", ["ZeroDivisionError", "direct cause"]),
+        ("try: 1/0\nexcept Exception as b: raise KeyError('A') from b", "KeyError", ["While handling ZeroDivisionError"]),
         ("import json\njson.loads('{')", "JSONDecodeError", ["line 2", "decoder.py"]),
         ("import asyncio\nawait asyncio.sleep(0)\n1/0", "ZeroDivisionError", ["line 3"]),
         ("x = (", "SyntaxError", ["line 1", "x = ("]),
@@ -87,7 +87,7 @@ def test_logs_belong_to_their_own_action(executor):
         ("import sys; sys.exit(3)", "SystemExit", ["SystemExit: 3"]),
         ("exit('why')", "SystemExit", ["SystemExit: why"]),
         ("raise KeyboardInterrupt", "KeyboardInterrupt", []),
-        ("def f(): f()\nf()", "RecursionError", ["Previous line repeated"]),
+        ("def f(): f()\nf()", "RecursionError", [" times]"]),
         ("class E(Exception):\n    def __str__(self): 1/0\nraise E", "E", []),
         ("class R:\n    def __repr__(self): 1/0\nR()", "ZeroDivisionError", ["__repr__"]),
         ("raise ExceptionGroup('g', [OSError('inner')])", "ExceptionGroup", ["inner"]),

@@ -16,7 +16,7 @@ from typing import Any, cast
 from IPython.lib.pretty import pretty
 
 from ..._wire.messages import STOP_GRACE, Reply
-from ..._wire.text import printable
+from ..._wire.text import TRACEBACK_CHARS, clip, printable
 from ..._wire.values.format import TooLarge
 from . import background, coroutines, tracebacks
 from .answers import Answers, let_answers_through
@@ -31,10 +31,11 @@ _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 class Actions:
     """Runs each action as CPython would run a script, but in the namespace that the earlier ones have left."""
 
-    def __init__(self, shell: Any, answers: Answers, sources: Sources) -> None:
+    def __init__(self, shell: Any, answers: Answers, sources: Sources, work: str) -> None:
         self._shell = shell
         self._answers = answers
         self._sources = sources
+        self._work = work
         self._loop = asyncio.new_event_loop()  # one for all actions, so what is bound to it stays usable
         self._streams = Streams()
         self.hooks = Hooks()
@@ -81,7 +82,7 @@ class Actions:
             except BaseException as error:
                 if os.getpid() != self._pid:
                     self._end_fork(error)
-                reply = _reply_to(error)
+                reply = _reply_to(error, self._work)
         if os.getpid() != self._pid:
             self._end_fork(SystemExit())
         return reply, interrupts.arrived or reply.name == "KeyboardInterrupt"
@@ -91,7 +92,7 @@ class Actions:
         status = 1
         with suppress(Exception):
             if not isinstance(error, SystemExit):
-                print(tracebacks.describe(error), file=sys.stderr)
+                print(tracebacks.describe(error, self._work).whole, file=sys.stderr)
             elif isinstance(error.code, int | None):
                 status = error.code or 0
             else:
@@ -148,14 +149,15 @@ def _parse(source: str, filename: str) -> ast.Module:
     return cast(ast.Module, compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True))
 
 
-def _reply_to(error: BaseException) -> Reply:
+def _reply_to(error: BaseException, work: str) -> Reply:
     if isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code:
         return Reply("ok")
     with own_imports():
-        text = tracebacks.describe(error)
+        summary, whole = tracebacks.describe(error, work)
+    reply = Reply("error", result=summary, body=clip(whole, TRACEBACK_CHARS).encode())
     if isinstance(error, TooLarge):
-        return Reply("error", failure="output_limit", name="OutputLimitError", result=text)
-    return Reply("error", name=printable(type(error).__name__)[:200], result=text)
+        return replace(reply, failure="output_limit", name="OutputLimitError")
+    return replace(reply, name=printable(type(error).__name__)[:200])
 
 
 def _awaits(code: CodeType) -> bool:

@@ -50,7 +50,9 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
         del vars(builtins)["__IPYTHON__"]  # pandas looks for this
         for name in ("exit", "quit", "open", "In", "Out", "_", "__", "___", "_ih", "_oh", "__builtin__"):
             self.user_ns.pop(name, None)
-        self.register_magic_function(self._pip, magic_name="pip")
+        # The default tells its reader to restart the kernel, which a model cannot do.
+        pip = f"{shlex.quote(sys.executable)} -m pip"
+        self.register_magic_function(lambda line: self.system(f"{pip} {line}"), magic_name="pip")
 
     def system(self, cmd: str) -> None:
         """Run `!command`. The default gives it a terminal, and does not say when it fails."""
@@ -58,10 +60,6 @@ class Shell(ZMQInteractiveShell):  # type: ignore[misc]
         self.user_ns["_exit_code"] = status
         if status:
             print(f"[The command {describe_exit(status)}.]")
-
-    def _pip(self, line: str) -> None:
-        """The default tells its reader to restart the kernel, which a model cannot do."""
-        self.system(f"{shlex.quote(sys.executable)} -m pip {line}")
 
     def init_environment(self) -> None:
         """The default asks child processes for colours."""

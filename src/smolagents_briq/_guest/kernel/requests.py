@@ -19,6 +19,7 @@ from .answers import Answers
 from .figures import Figures
 from .host_calls import HostCalls
 from .import_hooks import own_imports
+from .inventory import take_inventory
 from .jupyter import send_displays
 from .path_files import PathFiles
 from .signals import interruptible
@@ -39,7 +40,7 @@ class Requests:
         self._path_files = PathFiles()
         self._host = HostCalls(calls)
         self._sources = Sources(shell.user_ns, state, work)
-        self._actions = Actions(shell, self._answers, self._sources)
+        self._actions = Actions(shell, self._answers, self._sources, str(work))
         self._variables = Variables(shell.user_ns, state / "variables")
         self._tools = Tools(shell.user_ns, state / "tools", self._host, self._answers)
         self._snapshots = Snapshots(shell.user_ns, lambda: self._tools.bound, self._sources, self._actions.hooks)
@@ -71,6 +72,8 @@ class Requests:
                 return Reply("ok", body=dump_json(self._tools.define(args["definitions"])))
             if request.op == "survey":
                 return Reply("ok", body=dump_json(survey(**args)))
+            if request.op == "inventory":
+                return Reply("ok", body=dump_json(take_inventory(self._work, **args)))
             if request.op == "variables":
                 self._variables.define(args["sizes"], request.body)
             else:
