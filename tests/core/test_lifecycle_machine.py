@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import sys
 import threading
 import types
@@ -28,9 +29,11 @@ from smolagents_briq import (
     ExecutorError,
     ExecutorUnusable,
     KernelDied,
+    Limits,
     ProtocolError,
     SetupError,
     TransportError,
+    calling_executor,
 )
 from support.briq_server import BriqServer
 from support.fake_briq import (
@@ -79,12 +82,22 @@ class ExecutorMachine(OnALoop):
         self.machines = set()
         self.late = []
         self.noted = []
+        self.during_call = str
         self.snapshots = []  # each with the files that it holds; they outlive their executors
         self.never = set()  # actions that must not run
 
-    @initialize(recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]))
-    def begin(self, recover, fault, at):
-        self.executor = AsyncBriqExecutor(client=self.cloud.client(), recover=recover, host_tools=["note"])
+    @initialize(
+        recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]), together=st.booleans()
+    )
+    def begin(self, recover, fault, at, together):
+        self.together, self.limits = together, Limits()
+        self.executor = AsyncBriqExecutor(
+            client=self.cloud.client(),
+            recover=recover,
+            host_tools=["note"],
+            host_tool_concurrency=3 if together else 1,
+            limits=self.limits,
+        )
         self.recover, self.files = recover, {}
         self.kernel = "alive"  # or, unknown to the host, "dead", "cold" or "gone"; or "known dead"
         assert self.outcome(self.executor.execute, "echo early") is ExecutorUnusable
@@ -106,15 +119,17 @@ class ExecutorMachine(OnALoop):
                 tag: The action's.
             """
             self.noted.append(tag)
-            return tag
+            return self.during_call(tag)
 
         return note
 
     @precondition(lambda self: self.state != "ready")
-    @rule(recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]))
-    def begin_again(self, recover, fault, at):
+    @rule(
+        recover=st.booleans(), fault=faults, at=st.sampled_from(["create_sandbox", "exec"]), together=st.booleans()
+    )
+    def begin_again(self, recover, fault, at, together):
         self.close(None)
-        self.begin(recover, fault, at)
+        self.begin(recover, fault, at, together)
 
     @precondition(lambda self: self.state != "ready")
     @rule(
@@ -221,7 +236,7 @@ class ExecutorMachine(OnALoop):
         )
         self.check("action", fault, result, self.execute, f"{word} {tag}", 0.002 if word == "spin" else PATIENCE)
 
-    @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive" and not self.together)
     @rule(
         seconds=outage_lengths(120), fault=outage_faults, word=st.sampled_from(["echo", "call"]), skip=st.booleans()
     )
@@ -255,12 +270,63 @@ class ExecutorMachine(OnALoop):
             assert error is None
             self.state = "destroyed"
 
+    @precondition(lambda self: not self.together)  # Otherwise the fault might meet a poll that is dropped.
     @rule(fault=faults, at_answer=st.booleans())
     def call_a_host_tool(self, fault, at_answer):
         tag = next(self.tags)
         skip = int(at_answer and self.kernel == "alive")
         if self.check("action", fault, tag, self.execute, f"call {tag}", skip=skip) == tag:
             assert tag in self.noted
+
+    @precondition(lambda self: self.state == "ready" and self.kernel == "alive" and self.together)
+    @rule(
+        ending=st.sampled_from(["results", "timeout", "interrupt", "cancel"]),
+        fault=st.sampled_from([None, "refused", "429", *LOSSES]),
+        skip=st.integers(1, 6),
+    )
+    def call_host_tools_together(self, ending, fault, skip):
+        """Five calls move a file each, and the first outlasts the others. The fault meets any later request."""
+        tags = [next(self.tags) for _ in range(5)]
+        threads, done, release = set(threading.enumerate()), [], threading.Event()
+
+        def during_call(tag):
+            calling_executor().upload(tag.encode(), tag)
+            result = calling_executor().download(tag).decode()
+            done.append(tag)
+            if len(done) == len(tags) and ending == "results":
+                release.set()
+            if tag == tags[0]:
+                release.wait(PATIENCE)
+            return result
+
+        async def stop(scope):
+            await until(lambda: len(done) == len(tags))
+            scope.cancel() if ending == "cancel" else await self.executor.interrupt()
+
+        async def run():
+            async with anyio.create_task_group() as tasks:
+                if ending in ("interrupt", "cancel"):
+                    tasks.start_soon(stop, tasks.cancel_scope)
+                try:
+                    return (await self.execute(f"call {' '.join(tags)}")).split()
+                except ExecutorError as error:
+                    return error
+
+        self.during_call = during_call
+        vars(self.limits)["host_tool_timeout"] = 0.1 if ending == "timeout" else PATIENCE
+        outcome = self.outcome(run, fault=fault, skip=skip)
+        release.set()
+        wait_until(
+            lambda: not [each for each in set(threading.enumerate()) - threads if each.name == "smolagents-briq"]
+        )
+        if ending == "results":
+            assert outcome == tags
+        elif ending == "timeout":  # On a loaded machine, the others may run out of time too.
+            first, *others = re.sub(r"note did not return in .*? running\.", "late", str(outcome)).split()
+            assert first == "late" and all(got in (tag, "late") for got, tag in zip(others, tags[1:], strict=True))
+        else:
+            assert outcome is None if ending == "cancel" else isinstance(outcome, ExecutionInterrupted)
+            self.predict("action", None, ExecutionInterrupted)
 
     @precondition(lambda self: self.state == "ready" and self.kernel == "alive")
     @rule(cancel=st.booleans(), fault=st.sampled_from([None, "refused", "429", *LOSSES]), early=st.booleans())
