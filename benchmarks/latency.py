@@ -19,12 +19,13 @@ from baselines import (
 from measure import goal, in_turns
 from smolagents import FinalAnswerTool, LocalPythonExecutor, tool
 
-from smolagents_briq import AsyncBriqExecutor, BriqBackend, ExecutorPool, LocalBackend
+from smolagents_briq import AsyncBriqExecutor, BriqBackend, BriqExecutor, ExecutorPool, LocalBackend
 from support.fake_briq import Cloud
 
 FLOOR, DOCKER, LOCAL = "raw jupyter_client (the floor)", "smolagents' Docker path", "ours, local"
 BRIQ, BRIQ_50 = "ours, briq stand-in at 0 ms a request", "ours, briq stand-in at 50 ms a request"
 OLD, OLD_50 = "the manner of 0.1.0, stand-in at 0 ms", "the manner of 0.1.0, stand-in at 50 ms"
+AUDITED = "ours, local, with on_event"
 LANDLOCK = "ours, local under Landlock"
 COMMAND = "ours, CommandBackend behind env"
 UNISOLATED = "LocalPythonExecutor (no isolation)"
@@ -86,6 +87,16 @@ def steady():
         goal("Docker path / local", times[DOCKER] / times[LOCAL], at_least=4)
 
 
+def audited():
+    with (
+        BriqExecutor(backend=LocalBackend()) as plain,
+        BriqExecutor(backend=LocalBackend(), on_event=[].append) as with_events,
+    ):
+        actions = {LOCAL: partial(plain, "1 + 1"), AUDITED: partial(with_events, "1 + 1")}
+        times = in_turns("A trivial action, with an audit trail", actions, 200, burst=5)
+    goal("with on_event / without", times[AUDITED] / times[LOCAL], at_most=1.05)
+
+
 def start():
     def first_result(opener):
         started = time.perf_counter()
@@ -129,6 +140,7 @@ async def warm_lease(name, backend, limit):
 
 if __name__ == "__main__":
     steady()
+    audited()
     start()
     print("\nA warm lease and its first action / a steady action (15 rounds)")
     for limit in (1, 2):

@@ -31,20 +31,34 @@ class Chat:
     snapshot: bytes | None
 
 
-class Chats:
-    """Workers share the file. No lock is held during a turn, so a worker that is killed blocks nothing."""
+class Database:
+    """A SQLite file that the workers share. Each statement is a transaction of its own."""
 
     def __init__(self, path):
         self._path = path
-        self._execute(SCHEMA)
+
+    async def query(self, sql, *values):
+        return await anyio.to_thread.run_sync(self.execute, sql, *values)
+
+    def execute(self, sql, *values):
+        with closing(sqlite3.connect(self._path, timeout=60)) as connection, connection:
+            return connection.execute(sql, values).fetchall()
+
+
+class Chats:
+    """No lock is held during a turn, so a worker that is killed blocks nothing."""
+
+    def __init__(self, database):
+        self._database = database
+        database.execute(SCHEMA)
 
     async def create(self):
         id = secrets.token_urlsafe()
-        await self._query("INSERT INTO chats VALUES (?, 0, '[]', NULL)", id)
+        await self._database.query("INSERT INTO chats VALUES (?, 0, '[]', NULL)", id)
         return id
 
     async def load(self, id):
-        rows = await self._query("SELECT version, steps, snapshot FROM chats WHERE id = ?", id)
+        rows = await self._database.query("SELECT version, steps, snapshot FROM chats WHERE id = ?", id)
         if not rows:
             raise NoSuchChat("There is no such chat.")
         ((version, steps, snapshot),) = rows
@@ -57,18 +71,11 @@ class Chats:
             UPDATE chats SET version = version + 1, steps = ?, snapshot = ? WHERE id = ? AND version = ?
             RETURNING id
         """
-        if not await self._query(update, steps, chat.snapshot, chat.id, chat.version):
+        if not await self._database.query(update, steps, chat.snapshot, chat.id, chat.version):
             raise Conflict("The chat changed during this request, so nothing was saved. Send it again.")
 
     async def delete(self, id):
-        await self._query("DELETE FROM chats WHERE id = ?", id)
-
-    async def _query(self, sql, *values):
-        return await anyio.to_thread.run_sync(self._execute, sql, *values)
-
-    def _execute(self, sql, *values):
-        with closing(sqlite3.connect(self._path, timeout=60)) as database, database:
-            return database.execute(sql, values).fetchall()
+        await self._database.query("DELETE FROM chats WHERE id = ?", id)
 
 
 def step_to_json(step):

@@ -1,4 +1,4 @@
-"""An agent service: a warm pool, an answer or a stream of steps, and chats that any worker can take.
+"""An agent service: a warm pool, chats that any worker can take, a budget for each tenant, and an audit log.
 
     pip install fastapi uvicorn
     uvicorn --app-dir docs/examples --factory service:from_environment --workers 2 --timeout-graceful-shutdown 5
@@ -6,7 +6,7 @@
 
 MODEL names a model on Hugging Face, and CHATS the SQLite file. With BRIQ_API_KEY, the sandboxes are briq's.
 Without MODEL, a task is taken as the code of its own steps, separated by lines of `---`.
-There is no authentication here: put yours in front.
+There is no authentication here: put yours in front, and have it set the header X-Tenant.
 """
 
 import gc
@@ -14,11 +14,13 @@ import json
 import logging
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Annotated
 
 import anyio
-from chats import Chats, Conflict, NoSuchChat
-from fastapi import Body, Depends, FastAPI, HTTPException, Request, Response
+from accounts import Accounts, AuditLog, OverBudget
+from chats import Chats, Conflict, Database, NoSuchChat
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import AfterValidator
 from smolagents import ActionStep, AgentError, CodeAgent, FinalAnswerStep, InferenceClientModel, Model
@@ -46,6 +48,7 @@ def check_relative(path):
 Task = Annotated[str, Body(embed=True)]
 FilePath = Annotated[str, AfterValidator(check_relative)]
 STATUS = {
+    OverBudget: 429,
     PoolTimeout: 503,
     TimeoutError: 504,
     NoSuchChat: 404,
@@ -93,21 +96,29 @@ class CancelOnDisconnect:
                 tasks.cancel_scope.cancel()
 
 
-async def until_the_response_is_sent():
-    """Holds a lease for a handler, which takes it only once the request has been validated."""
+async def until_the_response_is_sent(x_tenant: Annotated[str, Header()] = "anonymous"):
+    """Holds a tenant's lease for a handler, which takes it only once the request has been validated."""
     async with AsyncExitStack() as stack:
-        yield stack
+        yield x_tenant, stack
 
 
-Held = Annotated[AsyncExitStack, Depends(until_the_response_is_sent)]
+Held = Annotated[tuple[str, AsyncExitStack], Depends(until_the_response_is_sent)]
 
 
-def create_app(model, backend, database="chats.db", *, warm=2, limit=5, deadline=120, patience=10):
-    """`deadline` is for a request's work, and `patience` for a free sandbox; both in seconds."""
+def create_app(model, backend, path="chats.db", *, warm=2, limit=5, deadline=120, patience=10, budget=3600):
+    """`deadline` is for a request's work, `patience` for a free sandbox, and `budget` for a tenant's CPU in a day.
+
+    All three are in seconds. The database is at `path`, and the audit log beside it.
+    """
+    database, audit = Database(path), AuditLog(Path(path).with_suffix(".audit.jsonl"))
+    chats, accounts = Chats(database), Accounts(database, audit, budget)
     pool = ExecutorPool(
-        lambda: AsyncBriqExecutor(backend=backend, recover=True), warm=warm, limit=limit, prepare=announce
+        lambda: AsyncBriqExecutor(backend=backend, recover=True),
+        warm=warm,
+        limit=limit,
+        prepare=announce,
+        on_event=audit.on_event,
     )
-    chats = Chats(database)
     prompts = CodeAgent(tools=[], model=model).prompt_templates  # Parsing them is slow, so it is done once.
 
     @asynccontextmanager
@@ -126,7 +137,8 @@ def create_app(model, backend, database="chats.db", *, warm=2, limit=5, deadline
         app.add_exception_handler(kind, explain)
 
     async def lease(held, snapshot=None):
-        executor = await held.enter_async_context(pool.lease(patience))
+        tenant, stack = held
+        executor = await stack.enter_async_context(accounts.lease(tenant, pool, patience))
         if snapshot:
             await executor.restore(snapshot)
         return executor
@@ -196,7 +208,7 @@ def create_app(model, backend, database="chats.db", *, warm=2, limit=5, deadline
 
 def from_environment():
     model = InferenceClientModel(os.environ["MODEL"]) if "MODEL" in os.environ else TaskAsCode()
-    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto")
+    backend = BriqBackend() if os.environ.get("BRIQ_API_KEY") else LocalBackend(isolation="auto", cpu_seconds=60)
     return create_app(model, backend, os.environ.get("CHATS", "chats.db"))
 
 

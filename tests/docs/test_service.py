@@ -190,6 +190,24 @@ def test_deadlines_and_a_full_pool(tmp_path):
         assert list(full) == [503] * 3 and late.result().status_code == 504
 
 
+def test_a_tenant_is_charged_until_its_budget_is_spent_and_all_is_in_the_audit_log(tmp_path):
+    def lines():
+        return [json.loads(line) for line in (tmp_path / "chats.audit.jsonl").read_text().splitlines()]
+
+    def run_as(tenant):
+        return client.post("/run", json={"task": f"final_answer({tenant!r})"}, headers={"X-Tenant": tenant})
+
+    with serving(tmp_path, warm=0, limit=1, patience=PATIENCE, budget=0.01) as client:
+        assert run_as("acme").status_code == 200
+        wait_until(lambda: any(line["kind"] == "usage" for line in lines()))
+        assert [run_as(tenant).status_code for tenant in ("acme", "other")] == [429, 200]
+    tenants = {line["sandbox_id"]: line["details"]["tenant"] for line in lines() if line["kind"] == "lease"}
+    actions = [
+        (tenants[line["sandbox_id"]], line["details"]["code"]) for line in lines() if line["kind"] == "action"
+    ]
+    assert actions == [("acme", "final_answer('acme')"), ("other", "final_answer('other')")]
+
+
 def test_sigterm_during_a_run_leaves_no_sandbox(tmp_path):
     with contextlib.ExitStack() as connections, serving(tmp_path, warm=1, limit=3, patience=PATIENCE) as client:
         connections.enter_context(spinning(client, "/run"))
