@@ -115,7 +115,7 @@ def test_a_folder_on_which_the_rules_do_not_work_is_an_error_with_the_remedy(tmp
         BriqExecutor(backend=LocalBackend(isolation="landlock", mounts={"data": tmp_path}))
 
 
-def test_the_table_of_mounts_leaves_out_the_machines_others(tmp_path):
+def test_the_machines_other_mounts_and_its_cgroups_are_not_named():
     from smolagents_briq._backends.local.isolation.landlock import proc_files
 
     with pytest.MonkeyPatch.context() as patch:
@@ -124,7 +124,9 @@ def test_the_table_of_mounts_leaves_out_the_machines_others(tmp_path):
             b"2 1 0:2 /export /the\\040data ro - nfs private-server:/export ro,addr=10.0.0.1\n"
             b"3 1 8:1 / /home/private rw - ext4 /dev/sda1 rw\n"
         )
-        patch.setattr(proc_files.Path, "read_bytes", lambda path: table)
+        real = {"mountinfo": table, "cgroup": b"4:memory:/private\n0::/private.service\n"}
+        patch.setattr(proc_files.Path, "read_bytes", lambda path: real[path.name])
         files = proc_files.made_up_files(["/the data/june"])
     assert "private" not in str(files) and "layers" not in str(files)
+    assert files["/proc/self/cgroup"] == "4:memory:/\n0::/\n"
     assert files["/proc/mounts"].splitlines()[:2] == ["overlay / overlay rw 0 0", "nfs /the\\040data nfs ro 0 0"]

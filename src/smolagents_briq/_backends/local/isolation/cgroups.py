@@ -12,7 +12,7 @@ _PERIOD = 100_000  # microseconds
 
 
 def made_up_files(memory_mb: int) -> dict[str, str]:
-    """A version 2 cgroup with the tightest of the limits that hold for the code, the host's own included."""
+    """A cgroup with the tightest of the limits that hold for the code, the host's own included."""
     memory, quotas = [memory_mb * 2**20], []
     for folder in _own_cgroups():
         memory += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
@@ -23,6 +23,9 @@ def made_up_files(memory_mb: int) -> dict[str, str]:
         "/sys/fs/cgroup/cpu.max": f"{min(quotas, default='max')} {_PERIOD}\n",
         "/sys/fs/cgroup/memory.max": f"{min(memory)}\n",
         "/sys/fs/cgroup/memory.current": "0\n",  # Programs subtract it from the limit. Nothing counts it here.
+        # Under Landlock, a program on a machine with version 1 finds that only these exist.
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes": f"{min(memory)}\n",
+        "/sys/fs/cgroup/memory/memory.usage_in_bytes": "0\n",
     }
 
 
