@@ -85,12 +85,14 @@ def package(session):
 
 @nox.session
 def soak(session):
-    """Both state machines, unseeded, for over 100,000 steps; and 200 local sandboxes, which must leave nothing."""
-    install(session, "test")
+    """The state machines and the snapshots' differential test, unseeded and at length; 200 local sandboxes."""
+    install(session, "test", "libraries")
     machines = ("tests/core/test_lifecycle_machine.py", "tests/pool/test_pool_machine.py")
     session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "50"})
     session.run("pytest", "-n", "2", "tests/core/test_cancel_everywhere.py", env={"SOAK": "1"})
     session.run("pytest", "tests/backends/local/test_nothing_is_left.py", "-k", "many_cycles", env={"SOAK": "1"})
+    snapshots = ("tests/snapshots/test_differential.py", "tests/snapshots/test_states.py")
+    session.run("pytest", "-n", "2", "--timeout", "1800", *snapshots, env={"SOAK": "10"})
     session.run("pytest", "tests/operations/review", "-k", "any_rules or any_contents", env={"SOAK": "1"})
 
 

@@ -1,6 +1,7 @@
 """Snapshots that released versions made still open.
 
 `version-1-varied.bin` was made by 0.3.0 on Python 3.11, after it had run `version-1-varied.txt` as one action.
+`version-2-varied.bin` was made from the same text, on Python 3.11 too. Never make either again.
 """
 
 import random
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from smolagents_briq import BriqExecutor
+from support.helpers import save_coverage
 
 STORED = Path(__file__).with_name("stored")
 DATA = {
@@ -50,13 +52,15 @@ CODE_NAMES = {
     "pair",
 }
 CODE_NAMES |= {"Planet", "planet", "Shape", "Square", "shape", "OutOfStock", "error"}
+CODE_NAMES |= {"shop", "shop.prices", "Basket", "basket", "cost"}  # From version 2 on, its modules are saved too.
 IS_SAME_PYTHON = sys.version_info[:2] == (3, 11)
 
 
-@pytest.fixture(scope="module")
-def restored(unisolated):
+@pytest.fixture(scope="module", params=[1, 2])
+def restored(request, unisolated):
     with BriqExecutor(backend=unisolated()) as executor:
-        yield executor, executor.restore((STORED / "version-1-varied.bin").read_bytes())
+        yield executor, executor.restore((STORED / f"version-{request.param}-varied.bin").read_bytes())
+        save_coverage(executor)
 
 
 def test_only_what_was_skipped_or_compiled_for_another_python_is_missing(restored):
@@ -66,7 +70,8 @@ def test_only_what_was_skipped_or_compiled_for_another_python_is_missing(restore
 def test_values_files_and_settings_come_back(restored):
     executor, missing = restored
     for expression, expected in DATA.items():
-        assert executor(f"repr(({expression}))").output == executor(f"repr(({expected}))").output
+        if not ("shop" in expression and "shop" in missing):
+            assert executor(f"repr(({expression}))").output == executor(f"repr(({expected}))").output
     if "table" not in missing:
         assert executor("table.to_dict('list')").output == "{'n': [1, 2], 'x': [0.5, 1.5]}"
     assert executor("finish(3)").output == 3
@@ -77,3 +82,21 @@ def test_functions_and_classes_come_back(restored):
     executor, _ = restored
     for expression, expected in CODE.items():
         assert executor(f"repr(({expression}))").output == executor(f"repr(({expected}))").output
+
+
+def test_an_old_snapshot_does_not_harm_a_workdir(unisolated, tmp_path):
+    """It holds the modules `report` and `tidy`, and beside one that cannot be loaded, an object that removes a file."""
+    files = {
+        "report.py": "with open('out.csv', 'w') as out: out.write('header')\nLOG = open('log.txt', 'a', buffering=1)\nLOG.write('imported\\n')",
+        "tidy.py": "import os\nos.remove('out.csv')",
+        "out.csv": "header and rows",
+        "log.txt": "imported\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with BriqExecutor(backend=unisolated(workdir=tmp_path)) as executor:
+        missing = executor.restore((STORED / "version-1-workdir.bin").read_bytes())
+        assert set(missing) - {"Owner", "Bad"} == {"tidy", "lost"} and "would change files" in missing["tidy"]
+        assert executor("import gc; gc.collect(); print('later', file=report.LOG); rows").output == "[1]"
+        save_coverage(executor)
+    assert {name: (tmp_path / name).read_text() for name in files} == files | {"log.txt": "imported\nlater\n"}

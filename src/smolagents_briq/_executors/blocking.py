@@ -135,7 +135,7 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
         return self._call(self._executor.snapshot)
 
     def restore(self, data: Snapshot | Buffer) -> dict[str, str]:
-        """Put a snapshot in place, and say which variables did not come back. Raises `ValueError` for bad data."""
+        """Put a snapshot in place, and say what did not come back. Raises `ValueError` for bad data."""
         return self._call(self._executor.restore, data)
 
     def usage(self) -> Usage:

@@ -213,7 +213,7 @@ class Executor(Owned):
         return await self._owner.call("snapshot", self._snapshot)
 
     async def restore(self, data: Snapshot | Buffer) -> dict[str, str]:
-        """Replace the variables and files with a snapshot's. Return, by name, why a variable did not come back.
+        """Replace the variables and files with a snapshot's. Return, by name, what did not come back, and why.
 
         This runs the code of the snapshot's author, in the sandbox. Raises `ValueError`, before anything changes,
         if the data is damaged, too large or of a later version, and `ExecutionTimeout` after `transfer_timeout`.

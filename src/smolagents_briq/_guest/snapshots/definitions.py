@@ -76,7 +76,7 @@ class Definitions:
         first = {name: member for name, member in members.items() if _is_needed_first(name, member)}
         rest = {name: member for name, member in members.items() if name not in first}
         steps: list[Step] = [(rebuilders.set_class_attributes, each) for each in (first, rest)]
-        steps.append((rebuilders.order_class, [name for name in attributes_of(kind) if name in members]))
+        steps.append((rebuilders.order_class, list(attributes_of(kind))))
         if isinstance(kind, abc.ABCMeta):
             steps.append((rebuilders.register_subclasses, virtual_subclasses(kind)))
         python = None if type(kind) is type else rebuilders.PYTHON  # What a metaclass adds differs between them.

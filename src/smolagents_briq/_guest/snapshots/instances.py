@@ -24,7 +24,7 @@ PROTOCOL = 5
 NEW_OBJECT: Any = vars(copyreg)["__newobj__"]
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__getnewargs__")
 # The hooks of these modules lose something, or fail in a cycle, and the structure has all that they would save.
-_NEEDLESS_HOOKS = ("collections", "dataclasses", "attr._make", "bs4", "bs4.element", "_weakrefset")
+_NEEDLESS_HOOKS = ("collections", "dataclasses", "bs4", "bs4.element", "_weakrefset")
 _IMMUTABLE: dict[type, Callable[[Any], Any]] = {
     int: int.__int__,
     float: float.__float__,
@@ -81,6 +81,7 @@ class Layout:
             and not any(name in vars(each) for each in kind.__mro__[:-1] for name in overrides)
         )
         self.is_left_to_pickle = not (self._is_own or self._is_known or kind.__dictoffset__ or own_hooks)
+        self.is_librarys = not (self._is_known or own_hooks)
         self.can_wait = self._is_known and not (self._has_state_hooks or self._reduces_itself)
 
     def reduce(self, value: Any) -> Reduction:
@@ -88,7 +89,7 @@ class Layout:
             reduction = default_reduction(value)
             if not isinstance(reduction, str):
                 return reduction if self._reduces_itself else self._complete(value, *reduction)
-            if not (self._native in _KNOWN and (self._is_own or not is_importable(value, reduction))):
+            if not (self._native in _KNOWN and (self._is_own or not self._modules.can_import(value, reduction))):
                 return reduction
         create, arguments, early, late = self.take_apart(value)
         return in_steps(value, create, arguments, early + late)
@@ -185,6 +186,8 @@ class Layout:
         if type(hook) is not FunctionType:
             return None if self._native in _KNOWN or self._is_exception else hook
         module = hook.__globals__.get("__name__")
+        if module == "attr._make" and name.endswith("state__"):
+            return None
         if self._native in _KNOWN and (module in _NEEDLESS_HOOKS or (module == "enum" and self._is_own)):
             return None
         return hook
@@ -214,13 +217,6 @@ class Layout:
 def default_reduction(value: Any) -> Reduction:
     reduce = copyreg.dispatch_table.get(type(value))
     return reduce(value) if reduce else find_in_classes(type(value), "__reduce_ex__")(value, PROTOCOL)
-
-
-def is_importable(value: Any, name: str) -> bool:
-    with suppress(Exception):
-        if value.__module__ != "__main__" and value.__module__ in sys.modules:
-            return rebuilders.lookup(value.__module__, name) is value
-    return False
 
 
 def _steps_for_hash(attributes: dict[str, Any], slots: dict[str, Any]) -> tuple[list[Step], list[Step]]:

@@ -92,9 +92,9 @@ def _reduce_memory(view: memoryview, _: object) -> Reduction:
 
 def _reduce_reference(reference: Any, _: object) -> Reduction:
     kind, target = type(reference), weakref.ref.__call__(reference)
-    if kind not in (weakref.ref, weakref.KeyedRef):
-        raise pickle.PicklingError(f"it holds a {kind.__name__}")
-    steps: list[Step] = [(rebuilders.set_slots, {"key": reference.key})] if hasattr(reference, "key") else []
+    names = [name for each in kind.__mro__[:-2] for name in vars(each).get("__slots__", ()) if name[:2] != "__"]
+    steps: list[Step] = [(rebuilders.set_slots, {name: getattr(reference, name) for name in names})]
+    steps.append((rebuilders.set_attributes, attributes_of(reference)))
     if target is None:
         return in_steps(reference, rebuilders.dead_reference, (kind,), steps)
     return in_steps(reference, rebuilders.new, (kind, weakref.ref, target, reference.__callback__), steps)

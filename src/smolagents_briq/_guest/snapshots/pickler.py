@@ -16,7 +16,7 @@ from typing import Any
 
 from . import definitions, particular, rebuilders
 from .inspection import attributes_of, is_data, is_native, module_name_of
-from .instances import NEW_OBJECT, PROTOCOL, UNSHARED, Layout, is_importable
+from .instances import NEW_OBJECT, PROTOCOL, UNSHARED, Layout
 from .modules import Modules, Place
 from .reductions import Call, Reduction, Step, in_steps
 
@@ -76,7 +76,7 @@ class Pickler(pickle.Pickler):
             return self._reduce_module(value)
         if kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType) and value.__module__:
             # If the code has patched that name, it has this function again until the patch is loaded.
-            is_found = is_importable(value, value.__name__)
+            is_found = self._modules.can_import(value, value.__name__)
             return NotImplemented if is_found else (rebuilders.lookup, (value.__module__, value.__name__))
         if id(value) in self._held:
             return self._reduce_held(self._held[id(value)])
@@ -103,6 +103,14 @@ class Pickler(pickle.Pickler):
         self.waiting += [Call(setter, value, state) for setter, state in late]
         return in_steps(value, create, arguments, early)
 
+    def is_librarys(self, value: object) -> bool:
+        """Whether the object is saved in its library's own way, which may not keep its members."""
+        kind = type(value)
+        if not kind.__dictoffset__ or callable(value) or issubclass(kind, ModuleType) or id(value) in self._held:
+            return False
+        layout, reducer = self._layouts.get(kind) or self._study(kind)
+        return layout.is_librarys and not reducer
+
     def _study(self, kind: type) -> tuple[Layout, particular.Reducer | None]:
         layout, reducer = Layout(kind, self._modules, self._is_own_class), particular.find_reducer(kind)
         if layout.has_own_hooks:
@@ -119,7 +127,9 @@ class Pickler(pickle.Pickler):
         """Whether it is saved whole."""
         if is_native(kind):
             return False
-        return self._modules.is_own(kind) or not (is_importable(kind, kind.__qualname__) or id(kind) in self._held)
+        return self._modules.is_own(kind) or not (
+            self._modules.can_import(kind, kind.__qualname__) or id(kind) in self._held
+        )
 
     def _is_library_method(self, method: MethodType) -> bool:
         holder, function = method.__self__, method.__func__
@@ -131,12 +141,16 @@ class Pickler(pickle.Pickler):
         is_class = issubclass(type(value), type)
         if not self._modules.is_own(value) or (is_class and is_native(value)):
             name = getattr(value, "__qualname__", "")
-            if getattr(value, "__module__", None) not in self._modules.own and is_importable(value, name):
+            if self._modules.can_import(value, name):
                 public = is_class and definitions.public_module(value)
                 return (rebuilders.lookup, (public, name)) if public else NotImplemented
             if id(value) in _UNNAMED_TYPES:
                 return rebuilders.lookup, ("types", _UNNAMED_TYPES[id(value)])
-            if place := self._held.get(id(value)):
+            if (
+                place := self._modules.find_function(value)
+                if type(value) is FunctionType
+                else self._held.get(id(value))
+            ):
                 return rebuilders.lookup, (place.module, place.keys[0])
         if is_class:
             return self._definitions.reduce_class(value)

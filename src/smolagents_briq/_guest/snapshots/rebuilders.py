@@ -343,13 +343,17 @@ def set_exception_fields(error: BaseException, fields: dict[str, Any]) -> BaseEx
 def traceback(entries: list[tuple[str, str, int, list[str] | None]]) -> TracebackType | None:
     """Each frame has its file, its function's name and its line, and no variables."""
     chain = None
-    template = compile("frame()", "", "eval")
     for filename, name, line, lines in reversed(entries):
-        frame = eval(template.replace(co_filename=filename, co_name=name), {"frame": sys._getframe})
+        # A generator's frame has no caller, through which it would keep this whole load alive.
+        frame = FunctionType(_idle.__code__.replace(co_filename=filename, co_name=name), {})().gi_frame
         chain = TracebackType(chain, frame, -1, line)
         if lines:
             linecache.cache[filename] = (0, None, lines, filename)
     return chain
+
+
+def _idle() -> Iterator[None]:
+    yield
 
 
 def dead_reference(kind: Any) -> Any:

@@ -9,19 +9,23 @@ a dict                    what was skipped, and whether the code's own hooks hav
 
 from __future__ import annotations
 
+import gc
+import io
 import pickle
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from types import FunctionType
+from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import IO, Any
 
 from .failures import Holders, describe
-from .inspection import CONTAINERS, members_of
+from .inspection import ATOMS, CONTAINERS, find_in_classes, members_of
 from .instances import default_reduction
 from .pickler import CarefulPickler, Context, Pickler
 
 Record = tuple[str | None, str, Any]
+_NEAR, _FAR = 500, 50_000  # how many objects are searched for the parts of a library's object
 _HAS_SECRET = "it holds a value of secret_env"
 
 
@@ -72,10 +76,17 @@ class Writer:
         self._containers = list(context.modules.containers())
         self._is_careful = not context.variables.isdisjoint(map(id, self._containers))
         self._deep: set[str] = set()
+        self._detached: dict[str, str] = {}
+
+    @property
+    def report(self) -> dict[str, str]:
+        """By name, what will not come back as it is, and why."""
+        return self._detached | self.skipped
 
     def write(self, file: IO[bytes]) -> None:
         """Raises `OverflowError`, with what took it over the limit, and `OSError`."""
         has_failed = False
+        self._detached = self._find_detached()
         while (failures := self._attempt(file)) != {}:
             if failures:
                 self.skipped |= failures
@@ -99,7 +110,7 @@ class Writer:
                 if reason := self._dump(pickler, record):
                     failures.setdefault(label_of(record), reason)
                     sink.file = None
-            pickler.dump({"skipped": self.skipped, "has_hooks": self._context.has_hooks})
+            pickler.dump({"skipped": self.report, "has_hooks": self._context.has_hooks})
         except NoRoom as error:
             (cause,) = error.args
             if not self._must_be_careful(counts):
@@ -158,6 +169,24 @@ class Writer:
         pairs = zip(self._records, roots, strict=True)
         return {label_of(record): reasons[id(root)] for record, root in pairs if id(root) in reasons} | self.skipped
 
+    def _find_detached(self) -> dict[str, str]:
+        """Name each variable that is a part of another, which its library rebuilds from a copy of that part."""
+        pickler, detached = CarefulPickler(Sink(None, 0, ()), self._context), {}
+        variables = {id(each[2]): each for each in self._records if each[0] and _is_mutable(each[2], self._context)}
+        for record in variables.values():
+            self.on_record(label_of(record))
+            with suppress(Exception):  # Whatever is wrong with it shows when it is written.
+                if label_of(record) in detached or not pickler.is_librarys(record[2]):
+                    continue
+                near = _reach(record[2], lambda each: _held_by(each, self._context), _NEAR)
+                if parts := [key for key in near if key in variables and key != id(record[2])]:
+                    saved = _reach(record[2], lambda each: self._members(pickler, each), _FAR)
+                    for key in parts if len(saved) < _FAR else ():
+                        if key not in saved:
+                            reason = f"it comes back as a copy, which is no longer a part of {label_of(record)}"
+                            detached[label_of(variables[key])] = reason
+        return detached
+
     def _members(self, pickler: CarefulPickler, value: Any) -> list[Any]:
         """The objects that pickle would write for this one."""
         if pickler.persistent_id(value) or type(value) in (bytearray, pickle.PickleBuffer):
@@ -170,3 +199,26 @@ class Writer:
         if type(reduction) is not tuple:
             return []
         return [list(part) if index in (3, 4) and part else part for index, part in enumerate(reduction)]
+
+
+def _is_mutable(value: object, context: Context) -> bool:
+    if issubclass(type(value), (type, ModuleType, FunctionType, io.IOBase)) or id(value) in context.modules.held:
+        return False
+    return type(value) not in ATOMS and find_in_classes(type(value), "__hash__") in (None, object.__hash__)
+
+
+def _held_by(value: Any, context: Context) -> list[Any]:
+    is_large = type(value) in CONTAINERS and len(value) > _NEAR
+    return gc.get_referents(value) if not is_large and (type(value) is tuple or _is_mutable(value, context)) else []
+
+
+def _reach(start: object, members: Callable[[Any], list[Any]], limit: int) -> dict[int, Any]:
+    """By id, the objects that are nearest to the start."""
+    found, pending = {id(start): start}, [start]
+    for value in pending:
+        if len(found) >= limit:
+            break
+        new = {id(each): each for each in members(value) if type(each) not in ATOMS and id(each) not in found}
+        found |= new
+        pending += new.values()
+    return found

@@ -64,13 +64,13 @@ def save(
         changed |= {f"the handler of {n.name}": ("signal", "signal", (int(n), f), {}) for n, f in handlers.items()}
         records = sorted(variables, key=_rank) + list(_changes(changed, modules))
         writer = Writer(header, records, context := _context(modules, tools, folders, variables), limit, secrets)
-        writer.skipped = _outside_the_process(namespace, clues, folders)
+        writer.skipped = _outside_the_process(modules.descriptors, clues["temporary"], folders)
         try:
             writer.write(file)
         except NeedsFork:
             context.may_call_hooks, context.ready = True, particular.reduce_before_fork(folders)
         else:
-            return writer.skipped
+            return writer.report
         return _write_in_fork(writer, file)
 
 
@@ -154,17 +154,10 @@ def _has_settings(changed: Collection[str], imported: set[str], modules: Modules
     return is_set or any(name in sys.modules for name in imported - known)
 
 
-def _outside_the_process(
-    namespace: dict[str, Any], clues: dict[str, set[str]], folders: list[str]
-) -> dict[str, str]:
+def _outside_the_process(descriptors: list[str], paths: set[str], folders: list[str]) -> dict[str, str]:
     """Name what looks like any other number or path, but stands for something that is not saved."""
-    skipped = {}
-    for name in sorted(name.strip() for names in clues["descriptors"] for name in names.split(",")):
-        if type(number := namespace.get(name)) is int and number > 2:
-            with suppress(OSError, OverflowError):
-                os.fstat(number)
-                skipped[name] = "it is an open file descriptor"
-    for path in sorted(clues["temporary"]):
+    skipped = dict.fromkeys(descriptors, "it is an open file descriptor")
+    for path in sorted(paths):
         is_kept = any(os.path.commonpath([path, folder]) in (path, folder) for folder in folders)
         if os.path.exists(path) and not is_kept:
             skipped[path] = f"it is outside the sandbox's own folders. Use {tempfile.gettempdir()}"
@@ -225,7 +218,7 @@ def _be_the_fork(writer: Writer, file: IO[bytes], pipe: int) -> NoReturn:
             try:
                 writer.write(file)
                 file.flush()
-                outcome: tuple[str, Any] = ("done", writer.skipped)
+                outcome: tuple[str, Any] = ("done", writer.report)
             except OverflowError as error:
                 outcome = ("overflow", str(error))
             except OSError as error:

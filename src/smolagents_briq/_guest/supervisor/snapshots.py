@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import io
-import shutil
 import tarfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -112,11 +111,13 @@ class Snapshots:
             manifest["skipped"] = {files.label(self._places, name): why for name, why in packer.skipped.items()}
             skipped = parse_json(reply.body) | manifest["skipped"]
             report, head = dump_json({"missing": skipped, "packages": []}), dump_json(manifest)
-            body = io.BytesIO()
-            body.writelines((report, bytes(snapshot.SIZES.size), head))
+            start = report + bytes(snapshot.SIZES.size) + head
+            files_at = len(start) + size
+            body = io.BytesIO(bytes(files_at))  # The system gives these zeros for nothing.
+            body.write(start)
             with self._draft.open("rb") as draft:
-                shutil.copyfileobj(draft, body, 2**20)
-            files_at = body.tell()
+                draft.readinto(body.getbuffer()[len(start) :])
+            body.seek(files_at)
             packer.write(body)
         if body.tell() - len(report) > args["limit"]:
             raise OverflowError("the working folder" if body.tell() > files_at else "the last variable")
