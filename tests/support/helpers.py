@@ -115,6 +115,11 @@ def save_coverage(executor):
     executor("if 'coverage' in __import__('sys').modules: __import__('coverage').Coverage.current().save()")
 
 
+def is_forked(executor):
+    """Whether its kernel is a fork of a template."""
+    return executor("'template.server' in open('/proc/self/cmdline').read()").output == "True"
+
+
 def installer_variables():
     """This machine's way to its package index, which a sandbox gets only by name."""
     return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}

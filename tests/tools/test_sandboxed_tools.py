@@ -394,14 +394,14 @@ def test_a_missing_package_is_explained(make_backend):
         assert executor.lifecycle is Lifecycle.READY
 
 
-def test_an_import_from_a_namespace_asks_for_that_part(unisolated):
+def test_an_unknown_part_of_a_namespace_is_named_and_not_guessed(unisolated):
     @tool
     def cloudy() -> None:
         """Imports one part of a namespace package."""
         from zope import absent  # noqa: F401
 
     with BriqExecutor(backend=unisolated(env={"PIP_NO_INDEX": "1"})) as executor:
-        with pytest.raises(ValueError, match="No matching distribution found for zope-absent"):
+        with pytest.raises(ValueError, match=r"List the distributions that provide zope\.absent"):
             executor.send_tools({"cloudy": cloudy})
         with pytest.raises(TypeError, match="tools must be a Mapping"):
             executor.send_tools([cloudy])

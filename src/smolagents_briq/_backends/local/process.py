@@ -74,6 +74,13 @@ class GuestProcess:
         except ValueError:  # `end` has closed it.
             return ""
 
+    def outlast(self) -> None:
+        """Discard its messages, so that it never waits to write one, and reap it when it ends."""
+        assert self._process.stderr is not None
+        while self._process.stderr.read(DETAIL_CHARS):
+            pass
+        self.end(2 * _EXIT_GRACE)
+
     def end(self, timeout: float) -> None:
         """Give it a moment to exit, kill what is left, and remove its folder. This can be repeated."""
         assert self._process.stderr is not None

@@ -8,9 +8,10 @@ import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from .. import processes
-from ..install.environment import Environment
+from ..install.environment import SHARED_PACKAGES, Environment
 from ..script_file import ScriptFile
 from .memory import MemoryWatch
 
@@ -19,6 +20,9 @@ _ENTRY = str(Path(__file__).parent.with_name("__main__.py"))
 
 class Launcher:
     """Keeps one kernel process at a time. Each leaves a spare behind, which is the next one if it still can be."""
+
+    # In a fork of a template, the process id and the control socket of the spare that was forked with it.
+    inherited: ClassVar[tuple[int, socket.socket] | None] = None
 
     def __init__(self, environment: Environment, work: Path, output: int, memory: MemoryWatch) -> None:
         self.pid = 0
@@ -30,6 +34,12 @@ class Launcher:
         self._spare = 0
         self._control: socket.socket | None = None
         self._packages_changed_at = 0
+        # The template has imported its modules without the packages that the host has installed since.
+        if self.inherited and not os.path.exists(os.environ.get(SHARED_PACKAGES, "")):
+            self._spare, self._control = self.inherited
+            self._packages_changed_at = environment.changed_at()
+            with suppress(ConnectionError):  # It has died, which `launch` will find.
+                socket.send_fds(self._control, [b"o"], [output])
 
     def launch(self) -> socket.socket:
         """Replace the kernel, and return the socket on which the new one calls host tools."""

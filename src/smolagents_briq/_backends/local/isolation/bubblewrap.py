@@ -7,8 +7,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from ...._errors import SetupError
@@ -18,11 +19,14 @@ from .plan import PROXY_PORT, Command, Plan, descriptor_with
 
 _ROOT = Path("/sandbox")
 _OURS = "/smolagents-briq"
-# As process 1 the supervisor cannot be stopped or killed by the code, and its exit ends everything.
-_NAMESPACES = (
-    *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"),
-    *("--as-pid-1", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"),
+_ENTRY = f"{_OURS}/_guest/__main__.py"
+_READONLY_DEVICES = (sys.executable, "-IS", str(Path(__file__).with_name("readonly_devices.py")))
+_COMMON = (
+    *("--unshare-user", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try", "--cap-drop", "ALL"),
+    *("--new-session", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"),
 )
+# As process 1 the supervisor cannot be stopped or killed by the code, and its exit ends everything.
+_NAMESPACES = (*_COMMON, "--unshare-pid", "--as-pid-1")
 _NOT_NAMESPACED = ("/proc/keys", "/proc/timer_list")  # They would list the user's keys and the machine's timers.
 _ID_FOR_ROOT = 1000  # Programs such as tar take user 0 to have powers that the code lacks.
 
@@ -44,36 +48,68 @@ class Bubblewrap:
         self._launcher: tuple[str, ...] = (program,)
         self._user, self._group = os.getuid(), os.getgid()
         if self._user == 0:
-            self._launcher = (sys.executable, "-IS", str(Path(__file__).with_name("readonly_devices.py")), program)
+            self._launcher = (*_READONLY_DEVICES, "new", program)
             self._user = self._group = _ID_FOR_ROOT
         self._namespaces = _working_options(self._launcher)
-        self._filter = _compile_filter()
+        self.filter = _compile_filter()
+        self.covered = list(filter(os.path.exists, _NOT_NAMESPACED))
 
     def command(self, plan: Plan, files: ExitStack) -> Command:
+        argv, descriptors = [plan.interpreter.executable, _ENTRY, *plan.arguments], []
+        if plan.proxy:
+            descriptors.append(plan.proxy.fileno())
+            argv[:0] = [argv[0], "-IS", f"{_OURS}/_guest/proxy_port.py", str(descriptors[0]), str(PROXY_PORT)]
+        descriptors.append(descriptor_with(self.filter, files))
+        options = [*self._namespaces, "--seccomp", str(descriptors[-1])]
+        return self._wrap(argv, plan, files, self._launcher, options, descriptors)
+
+    def template_command(self, plan: Plan, files: ExitStack) -> Command:
+        """The plan's isolation with none of the user's folders, and without what would stop a fork from moving out.
+
+        That is the system call filter, and a process namespace, whose end would be that of every fork.
+        """
+        blind = replace(plan, readable=(), writable=(), mounts={})
+        argv = [plan.interpreter.executable, _ENTRY, *plan.arguments]
+        return self._wrap(argv, blind, files, self._launcher, _COMMON, [], empty_folders=plan.writable)
+
+    def placeholder_command(self, plan: Plan, namespace: int, info: int, files: ExitStack) -> Command:
+        """The plan's isolation below a template's user namespace, around `cat`. Its process id goes to `info`."""
+        launcher = (*_READONLY_DEVICES, str(namespace), self._launcher[-1])
+        options = [*self._namespaces, "--info-fd", str(info)]
+        return self._wrap(["/bin/cat"], plan, files, launcher, options, [namespace, info])
+
+    def environment(self, plan: Plan) -> dict[str, str]:
+        return plan.environment(_ROOT, [f"{_OURS}/packages"]) | {"PWD": str(_ROOT)}
+
+    def _wrap(
+        self,
+        argv: list[str],
+        plan: Plan,
+        files: ExitStack,
+        launcher: Sequence[str],
+        namespaces: Sequence[str],
+        descriptors: list[int],
+        empty_folders: Sequence[str] = (),
+    ) -> Command:
         system.check_access(plan)
-        descriptors = [descriptor_with(self._filter, files)]
-        options = [*self._namespaces, "--seccomp", str(descriptors[0])]
-        options += ["--uid", str(self._user), "--gid", str(self._group)]
-        if plan.network:
-            options.append("--share-net")
+        options = [*namespaces, "--uid", str(self._user), "--gid", str(self._group)]
+        if not plan.network:
+            options.append("--unshare-net")
         options += _mounts(plan)
+        for folder in empty_folders:
+            options += ["--tmpfs", folder]
         made_up_files = system.made_up_files(plan, _ROOT / "home", "sandbox", self._user, self._group)
-        for path, text in (made_up_files | dict.fromkeys(filter(os.path.exists, _NOT_NAMESPACED), "")).items():
+        for path, text in (made_up_files | dict.fromkeys(self.covered, "")).items():
             descriptors.append(descriptor_with(text.encode(), files))
             options += ["--ro-bind-data", str(descriptors[-1]), path]
         for path in ("/proc", "/dev", "/"):
             options += ["--remount-ro", path]
         options += ["--chdir", str(_ROOT)]
         # bubblewrap itself starts with no variables, since one such as LD_PRELOAD would act outside the sandbox.
-        for name, value in plan.environment(_ROOT, [f"{_OURS}/packages"]).items():
+        for name, value in self.environment(plan).items():
             options += ["--setenv", name, value]
         descriptors.append(descriptor_with(b"".join(os.fsencode(word) + b"\0" for word in options), files))
-
-        argv, python = [*self._launcher, "--args", str(descriptors[-1]), "--"], plan.interpreter.executable
-        if plan.proxy:
-            descriptors.append(plan.proxy.fileno())
-            argv += [python, "-IS", f"{_OURS}/_guest/proxy_port.py", str(plan.proxy.fileno()), str(PROXY_PORT)]
-        return Command([*argv, python, f"{_OURS}/_guest/__main__.py", *plan.arguments], descriptors=descriptors)
+        return Command([*launcher, "--args", str(descriptors[-1]), "--", *argv], descriptors=descriptors)
 
 
 def _mounts(plan: Plan) -> Iterator[str]:
@@ -126,7 +162,9 @@ def _working_options(launcher: tuple[str, ...]) -> tuple[str, ...]:
     if b"--disable-userns" in _run(program, "--help").stdout:
         options += ("--disable-userns",)  # From 0.8. The system call filter refuses them too.
     sized_folder = ("--size", "4096", "--tmpfs", "/dev/shm")
-    trial = _run(*launcher, "--ro-bind", "/", "/", *sized_folder, *options, "--", program, "--version")
+    trial = _run(
+        *launcher, "--ro-bind", "/", "/", *sized_folder, *options, "--unshare-net", "--", program, "--version"
+    )
     if trial.returncode == 0:
         return options
     stderr = trial.stderr.decode(errors="replace").strip()
