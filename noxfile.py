@@ -112,6 +112,7 @@ def bench(session):
     everything = [
         "latency",
         "starts",
+        "template",
         "footprint",
         "caps",
         "install",

@@ -47,11 +47,11 @@ async def idle():
     print(stalls[0])
 
 
-async def serve(kind, descriptor):
+async def serve(kind, descriptor, local):
     import service
     import uvicorn
 
-    from smolagents_briq import BriqBackend
+    from smolagents_briq import BriqBackend, LocalBackend
     from support.fake_briq import Cloud, ProcessMachine
 
     if kind == "kernels":
@@ -74,9 +74,8 @@ async def serve(kind, descriptor):
 
     cloud, stalls, blocking = Cloud(machine), [0], []
     collections = []  # the garbage collector's, each of which stops every thread
-    app = service.create_app(
-        service.TaskAsCode(), BriqBackend(client=cloud.client()), warm=4, limit=20, patience=600
-    )
+    backend = LocalBackend(**local) if local else BriqBackend(client=cloud.client())
+    app = service.create_app(service.TaskAsCode(), backend, warm=4, limit=20, patience=600)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
     before = holdings()
     async with anyio.create_task_group() as serving:
@@ -119,8 +118,8 @@ def checkout(commit):
         yield Path(folder)
 
 
-async def load(kind, runs, tree=ROOT):
-    """Print how the service in that tree fared, and return its runs a second."""
+async def load(kind, runs, tree=ROOT, local=None):
+    """Print how the service in that tree fared, and return its runs a second. `local` is for a `LocalBackend`."""
 
     def start(*arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -133,7 +132,8 @@ async def load(kind, runs, tree=ROOT):
     with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
         env = {**os.environ, "PYTHONPATH": f"{tree}/src:{tree}/docs/examples:{ROOT}/tests"}
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        server = start("serve", kind, str(listener.fileno()), pass_fds=[listener.fileno()], env=env, cwd=folder)
+        arguments = ("serve", kind, str(listener.fileno()), json.dumps(local))
+        server = start(*arguments, pass_fds=[listener.fileno()], env=env, cwd=folder)
         url, numbers, times = f"http://127.0.0.1:{listener.getsockname()[1]}", iter(range(runs)), []
         async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
             for number in (0, 2):
@@ -146,6 +146,8 @@ async def load(kind, runs, tree=ROOT):
                     tasks.start_soon(worker)
             seconds = time.perf_counter() - started
         idle_stall, report = float(idler.communicate()[0]), json.loads(server.communicate()[0])
+    if local:
+        return runs / seconds
     version = "The service" if tree == ROOT else "0.2.0's service"
     print(f"\n{version} on the briq stand-in at 0 ms a request, with {kind}: {runs} runs")
     print(f"  {runs / seconds:.1f} runs/s; p50 {percentile(times, 50):.2f} s, p99 {percentile(times, 99):.2f} s")
@@ -167,8 +169,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["idle"]:
             anyio.run(idle)
-        case ["serve", kind, descriptor]:
-            anyio.run(serve, kind, int(descriptor))
+        case ["serve", kind, descriptor, local]:
+            anyio.run(serve, kind, int(descriptor), json.loads(local))
         case _:
             with checkout(RELEASE_0_2_0) as old_tree:
                 old, new, newer, older = (

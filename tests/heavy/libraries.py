@@ -4,6 +4,8 @@ These are too large for the suite. `nox -s libraries` installs and runs them.
 """
 
 import importlib.util
+import itertools
+import re
 import shutil
 import sys
 
@@ -177,11 +179,15 @@ RUN_CPYTHON_TESTS = """
 def compare(source, folder):
     in_script = as_script(source, folder)
     assert in_script[0], in_script[1]
+    imported = re.findall(r"^\s*(?:import|from) ([\w.]+)", source, re.MULTILINE)
+    preload = [name for name in imported if importlib.util.find_spec(name.partition(".")[0])]
     in_actions = {}
-    for isolation in ("bubblewrap", "landlock"):
+    for isolation, modules in itertools.product(("bubblewrap", "landlock"), (None, preload)):
         require_isolation(isolation)
-        with BriqExecutor(backend=LocalBackend(isolation=isolation), execution_timeout=200) as executor:
-            in_actions[isolation] = as_action(source, executor)
+        with BriqExecutor(
+            backend=LocalBackend(isolation=isolation, preload=modules), execution_timeout=200
+        ) as executor:
+            in_actions[isolation, modules is not None] = as_action(source, executor)
     assert in_actions == dict.fromkeys(in_actions, in_script)
 
 
