@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -194,8 +193,7 @@ def test_a_placeholder_works_after_a_restore_and_nothing_of_the_value_goes_in(we
     earlier = {"TOKEN": Secret("an-older-value", hosts=["api.ok.test"])}
     with BriqExecutor(backend=local_backend(network=["api.ok.test"], secret_env=earlier)) as executor:
         executor("import os; headers = {'Authorization': 'Bearer ' + os.environ['TOKEN']}")
-        bundle, snapshot = executor("os.environ['SSL_CERT_FILE']").output.strip("'"), executor.snapshot()
-    assert not os.path.exists(bundle)
+        snapshot = executor.snapshot()
     for trace in (b"an-older-value", hashlib.sha256(b"an-older-value").hexdigest().encode()):
         assert trace not in b"".join(sent)
     with BriqExecutor(backend=local_backend(**web.options)) as executor:
@@ -205,6 +203,19 @@ def test_a_placeholder_works_after_a_restore_and_nothing_of_the_value_goes_in(we
         with pytest.raises(CodeError, match="was refused"):
             executor(f"urlopen('http://{VALUE}.test')")  # as if the value had reached the code some other way
     assert "***.test" in caplog.text and VALUE not in caplog.text
+
+
+def test_each_sandbox_with_preload_has_an_authority_of_its_own(web):
+    backend, bundles = local_backend(preload=["urllib.request"], **web.options), set()
+    for _ in range(2):
+        with BriqExecutor(backend=backend) as executor:
+            executor("import os; from urllib.request import Request, urlopen")
+            request = (
+                "Request('https://api.ok.test/page', headers={'Authorization': 'Bearer ' + os.environ['TOKEN']})"
+            )
+            assert executor(f"urlopen({request}).read()").output == "b'hello'"
+            bundles.add(executor("open(os.environ['SSL_CERT_FILE']).read(300)").output)
+    assert len(bundles) == 2
 
 
 SECRET = Secret(VALUE, hosts=["api.test"])

@@ -68,7 +68,9 @@ class Bubblewrap:
 
         That is the system call filter, and a process namespace, whose end would be that of every fork.
         """
-        blind = replace(plan, readable=(), writable=(), mounts={})
+        # The certificates are each sandbox's own too. Its variables name them, and it finds no such file.
+        variables = self.environment(plan)
+        blind = replace(plan, readable=(), writable=(), mounts={}, certificates="", variables=variables)
         argv = [plan.interpreter.executable, _ENTRY, *plan.arguments]
         return self._wrap(argv, blind, files, self._launcher, _COMMON, [], empty_folders=plan.writable)
 
@@ -79,7 +81,7 @@ class Bubblewrap:
         return self._wrap(["/bin/cat"], plan, files, launcher, options, [namespace, info])
 
     def environment(self, plan: Plan) -> dict[str, str]:
-        return plan.environment(_ROOT, [f"{_OURS}/packages"]) | {"PWD": str(_ROOT)}
+        return plan.environment(_ROOT, [f"{_OURS}/packages"], Path(_OURS)) | {"PWD": str(_ROOT)}
 
     def _wrap(
         self,
@@ -99,6 +101,7 @@ class Bubblewrap:
         for folder in empty_folders:
             options += ["--tmpfs", folder]
         made_up_files = system.made_up_files(plan, _ROOT / "home", "sandbox", self._user, self._group)
+        made_up_files |= plan.trust_files(Path(_OURS))
         for path, text in (made_up_files | dict.fromkeys(self.covered, "")).items():
             descriptors.append(descriptor_with(text.encode(), files))
             options += ["--ro-bind-data", str(descriptors[-1]), path]

@@ -19,6 +19,11 @@ PROXY_PORT = 3128
 # A socket's path has at most 107 bytes. Our folders take 38 of them, and multiprocessing's names another 32.
 _PLAIN_SHORT_PATH = re.compile(r"[\w/.-]{1,37}", re.ASCII)
 _CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_CA_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS"),
+)
+_CERTIFICATES, _WGETRC = "certificates.pem", "wgetrc"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +33,7 @@ class Plan:
     It starts in a private, empty folder. `readable` and `writable` are host paths, which keep their names.
     `mounts` puts host folders, read-only, at paths below the private folder, if the isolation `can_mount`.
     With `proxy`, 127.0.0.1:PROXY_PORT leads to a listening socket, whose descriptor is sent over `proxy`.
+    `certificates` are the authorities that its clients are to trust, if not their usual ones.
     """
 
     interpreter: Interpreter
@@ -40,9 +46,15 @@ class Plan:
     mounts: Mapping[str, str] = field(default_factory=dict)
     network: bool = False
     proxy: socket.socket | None = None
+    certificates: str = field(default="", repr=False)
 
-    def environment(self, root: Path, loose_packages: Iterable[str]) -> dict[str, str]:
-        """All of the guest's variables, given where it sees its private folder and the loose packages."""
+    def trust_files(self, ours: Path) -> dict[str, str]:
+        """The text of the files that `environment` names in `ours`. wget reads none of the usual variables."""
+        files = {_CERTIFICATES: self.certificates, _WGETRC: f"ca_certificate = {ours / _CERTIFICATES}\n"}
+        return {str(ours / name): text for name, text in files.items() if self.certificates}
+
+    def environment(self, root: Path, loose_packages: Iterable[str], ours: Path = Path()) -> dict[str, str]:
+        """All of the guest's variables, given where it sees its private folder, the loose packages and ours."""
         variables = {
             "PATH": f"{os.path.dirname(self.interpreter.executable)}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(root / "home"),
@@ -57,6 +69,9 @@ class Plan:
         }
         if not (self.network or self.proxy):
             variables["PIP_NO_INDEX"] = "1"  # pip then fails at once, and not after five retries.
+        elif self.certificates:
+            variables |= dict.fromkeys(_CA_VARIABLES, str(ours / _CERTIFICATES))
+            variables["SYSTEM_WGETRC"] = str(ours / _WGETRC)
         elif bundle := next(filter(os.path.exists, _CA_BUNDLES), None):
             variables["PIP_CERT"] = bundle
         return {**variables, **self.variables}

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 import socket
-import tempfile
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import anyio
 
@@ -34,7 +31,6 @@ class Gateway:
         self._allowlist = allowlist
         self._host_end, self.guest_end = socket.socketpair()
         self._claim = threading.Lock()  # Whichever of `serve` and `close` comes first closes both ends.
-        self._folder: Path | None = None  # Not a TemporaryDirectory, which a fork of the host would remove.
 
     def add_to(self, plan: Plan) -> Plan:
         """The plan, with what HTTP clients read. The code's own servers are reached directly, unless listed."""
@@ -42,16 +38,11 @@ class Gateway:
         direct = ",".join(name for name in _LOOPBACK_NAMES if not self._allowlist.names(name))
         variables = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
         variables |= {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
-        readable, authority = list(plan.readable), self.proxy.authority
+        authority, certificates = self.proxy.authority, ""
         if authority or self.proxy.outbound.has_upstream or trust.host_has_own_authorities():
-            self._folder = Path(tempfile.mkdtemp(prefix="smolagents-certificates-")).resolve()
-            bundle, wgetrc = self._folder / "bundle.pem", self._folder / "wgetrc"
-            bundle.write_bytes(trust.bundle(authority.certificate if authority else b""))
-            variables |= dict.fromkeys(trust.CLIENT_VARIABLES, str(bundle))
-            wgetrc.write_text(f"ca_certificate = {bundle}\n")  # wget reads none of those.
-            variables["SYSTEM_WGETRC"] = str(wgetrc)
-            readable.append(str(self._folder))
-        return replace(plan, proxy=self.guest_end, readable=readable, variables={**variables, **plan.variables})
+            certificates = trust.bundle(authority.certificate if authority else b"")
+        variables |= plan.variables
+        return replace(plan, proxy=self.guest_end, certificates=certificates, variables=variables)
 
     async def serve(self, record: Record) -> None:
         """Run the proxy until cancelled. The sandbox's process has been started."""
@@ -71,5 +62,3 @@ class Gateway:
         if self._claim.acquire(blocking=False):
             self.guest_end.close()
             self._host_end.close()
-        if self._folder and self._folder.exists():
-            shutil.rmtree(self._folder)

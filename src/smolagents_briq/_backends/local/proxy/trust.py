@@ -10,10 +10,6 @@ from pathlib import Path
 
 import certifi
 
-CLIENT_VARIABLES = (
-    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
-    *("NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS"),
-)
 _HOST_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
@@ -22,7 +18,7 @@ def host_has_own_authorities() -> bool:
     return any(map(os.environ.get, _HOST_VARIABLES))
 
 
-def bundle(own: bytes) -> bytes:
+def bundle(own: bytes) -> str:
     """The sandbox's own authority, and all that the host's clients trust. Blocks.
 
     Only certificates are copied, since a file of them may also hold a private key.
@@ -35,4 +31,4 @@ def bundle(own: bytes) -> bytes:
         for file in Path(path).glob("*.[0-9]") if os.path.isdir(path) else [Path(path)]:
             with suppress(OSError):  # As for OpenSSL, one that is missing adds nothing.
                 certificates += _CERTIFICATE.findall(file.read_bytes())
-    return b"".join(certificate + b"\n" for certificate in dict.fromkeys(certificates))
+    return b"".join(certificate + b"\n" for certificate in dict.fromkeys(certificates)).decode()

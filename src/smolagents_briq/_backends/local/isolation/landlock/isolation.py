@@ -78,6 +78,8 @@ class Landlock:
         root, ours = folder / "sandbox", folder / "smolagents-briq"
         root.mkdir()
         readable = [*system.readable_paths(plan), "/etc/localtime", *_gather_imports(plan, ours)]
+        for path, text in plan.trust_files(ours).items():
+            Path(path).write_text(text)
         writable = [str(root), *map(os.path.realpath, plan.writable)]
         given = [*writable, *map(os.path.realpath, plan.readable)]
         made_up_files = system.made_up_files(plan, root / "home", socket.gethostname(), os.getuid(), os.getgid())
@@ -90,7 +92,7 @@ class Landlock:
         warden_ruleset = files.enter_context(rulesets.for_warden(self._abi, writable, str(folder)))
         return Policy(
             argv=[plan.interpreter.executable, str(ours / "_guest" / "__main__.py"), *plan.arguments],
-            variables=plan.environment(root, [str(ours / "packages")]),
+            variables=plan.environment(root, [str(ours / "packages")], ours),
             folder=str(folder),
             root=str(root),
             writable=writable,
