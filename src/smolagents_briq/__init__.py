@@ -1,8 +1,8 @@
 """Run a smolagents `CodeAgent`'s code in a sandboxed Jupyter kernel, on briq or on this machine."""
 
 from ._agents import hosting as _hosting  # noqa: F401 (it registers the stand-ins for agents as host tools)
-from ._agents.figures import attach_figures
-from ._agents.running import run_agent, stop_when_poisoned, stream_agent
+from ._agents.callbacks import attach_figures, stop_when_poisoned
+from ._agents.running import run_agent, stream_agent
 from ._agents.sandboxing import sandboxed
 from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep

@@ -1,43 +1,19 @@
-"""Running a smolagents agent from async code, and ending a run whose executor is poisoned."""
+"""Running a smolagents agent from async code."""
 
 from __future__ import annotations
 
 import queue
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
-from smolagents import ActionStep, FinalAnswerStep, MultiStepAgent
-from smolagents.memory import MemoryStep
+from smolagents import MultiStepAgent
 
 from .._concurrency.threads import wait
-from .runs import Run, poison_of
+from .runs import Run
 
 _END = object()
-
-
-def stop_when_poisoned(step: MemoryStep, agent: MultiStepAgent) -> None:
-    """A step callback that ends the run once the agent's executor is poisoned, with no further model call.
-
-    Raises the error that poisoned the executor. The failed step stays in the agent's memory.
-    """
-    cause = cause_to_stop(step, agent)
-    if cause is None:
-        return
-    # This is what the agent would do next, if we did not raise.
-    if isinstance(step, ActionStep):
-        agent.monitor.update_metrics(step)
-    agent.memory.steps.append(step)
-    raise cause
-
-
-def cause_to_stop(step: MemoryStep, agent: MultiStepAgent) -> Exception | None:
-    """The error that poisoned the agent's executor, unless the run is ending with this step anyway."""
-    is_unwinding = not isinstance(sys.exception(), Exception | None)  # Callbacks run in a `finally`.
-    has_answer = isinstance(step, FinalAnswerStep) or getattr(step, "is_final_answer", False)
-    return None if is_unwinding or has_answer else poison_of(agent, step)
 
 
 async def run_agent(agent: MultiStepAgent, task: str, **run_arguments: Any) -> Any:

@@ -10,13 +10,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 from smolagents import MultiStepAgent
-from smolagents.memory import CallbackRegistry, MemoryStep
 
 from .._errors import ExecutorUnusable
 from .._executors.blocking import BlockingExecutor
+from .callbacks import StoppingCallbacks
 from .places import Place, called_directly, interpreter_on, places_on_host
 from .prompts import with_description
-from .running import cause_to_stop
 from .runs import Run, current_run, ungated
 
 _sandboxed: set[int] = set()  # the ids of the agents that a team has taken
@@ -64,7 +63,7 @@ class Team:
                 self._replace(vars(agent), "initialize_system_prompt", with_description(agent, executor))
             if place.tool is None:
                 self._replace(vars(agent), "python_executor", executor)
-                self._replace(vars(agent), "step_callbacks", _StoppingCallbacks(agent.step_callbacks))
+                self._replace(vars(agent), "step_callbacks", StoppingCallbacks(agent.step_callbacks))
             else:
                 self._replace(agent.tools, place.tool, interpreter_on(executor, agent.tools[place.tool]))
         for agent in self._agents:
@@ -123,19 +122,3 @@ class Team:
             # A stopped run may still be waiting for its model, but its gate lets nothing follow that.
             if self._has_left and all(run and run.is_stopped and run.is_in_model for run in self._runs):
                 self._undo.close()
-
-
-class _StoppingCallbacks(CallbackRegistry):  # type: ignore[misc]
-    """An agent's own step callbacks, after which a poisoned executor ends the run."""
-
-    def __init__(self, own: CallbackRegistry) -> None:
-        self._own = own
-
-    def register(self, step_cls: type[MemoryStep], callback: Callable[..., object]) -> None:
-        self._own.register(step_cls, callback)
-
-    def callback(self, memory_step: MemoryStep, **kwargs: Any) -> None:
-        self._own.callback(memory_step, **kwargs)
-        if cause := cause_to_stop(memory_step, kwargs["agent"]):
-            kwargs["agent"].memory.steps.append(memory_step)
-            raise cause

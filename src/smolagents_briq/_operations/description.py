@@ -67,7 +67,7 @@ def installing(conditions: Conditions) -> str:
 
 def network(conditions: Conditions) -> str:
     if conditions.network == "closed":
-        return "The sandbox's network is closed, so the code can reach no host."
+        return "The sandbox's network is closed, so the code can reach no host outside it."
     if conditions.network == "open":
         return "The network is open."
     if conditions.network == "unknown":
