@@ -317,21 +317,24 @@ def test_a_tool_that_is_no_longer_offered_is_gone(hosting):
             hosting(f"{name}(1)")
 
 
-@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
-async def test_tools_run_in_the_right_thread_with_the_callers_context(backend):
+async def test_tools_run_in_the_right_thread_with_the_callers_context(memory_cloud):
+    seen = []
+
     async def on_loop(x):
         await anyio.lowlevel.checkpoint()
-        return [threading.get_ident(), REQUEST.get()]
+        seen.append((threading.get_ident() == loop_thread, REQUEST.get()))
 
-    async with AsyncBriqExecutor(backend=backend, host_tools=[Host(None)]) as executor:
+    loop_thread = threading.get_ident()
+    async with AsyncBriqExecutor(client=memory_cloud.client(), host_tools=["note"]) as executor:
         REQUEST.set("r1")
-        await executor.send_tools({"host": Host(on_loop)})
-        assert (await executor.execute("final_answer(host())")).output == [threading.get_ident(), "r1"]
-        await executor.send_tools({"host": Host(lambda x: anyio.run(on_loop, x))})
-        thread, request = (await anyio.to_thread.run_sync(executor.blocking, "final_answer(host())")).output
-        assert thread != threading.get_ident() and request == "r1"
+        await executor.send_tools({"note": Host(on_loop)})
+        await executor.execute("call 1")
+        await executor.send_tools({"note": Host(lambda x: anyio.run(on_loop, x))})
+        await anyio.to_thread.run_sync(executor.blocking, "call 2")
+    assert seen == [(True, "r1"), (False, "r1")]
 
 
+@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_actions_clock_stops_and_the_tool_has_its_own(backend):
     release = threading.Event()
@@ -346,6 +349,7 @@ async def test_the_actions_clock_stops_and_the_tool_has_its_own(backend):
         assert (await executor.execute("host()")).output == "True"
 
 
+@pytest.mark.parametrize(("anyio_backend", "make_backend"), [("asyncio", "briq"), ("trio", "local")], indirect=True)
 async def test_an_action_can_be_interrupted_or_cancelled_during_a_call(backend):
     calls, release = [], threading.Event()
     async with AsyncBriqExecutor(backend=backend, host_tools=["host"], recover=True) as executor:
@@ -361,15 +365,14 @@ async def test_an_action_can_be_interrupted_or_cancelled_during_a_call(backend):
             await executor.execute("host(); import time; time.sleep(60)")
 
 
-@pytest.mark.parametrize("make_backend", ["local"], indirect=True)
-def test_a_tool_cannot_call_its_own_executor_but_can_close_it(backend):
-    with BriqExecutor(backend=backend, host_tools=["host"]) as executor:
-        executor.send_tools({"host": Host(executor)})
+def test_a_tool_cannot_call_its_own_executor_but_can_close_it(memory_cloud):
+    with BriqExecutor(client=memory_cloud.client(), host_tools=["note"]) as executor:
+        executor.send_tools({"note": Host(executor)})
         with pytest.raises(CodeError, match="own host tool or on_output cannot call it"):
-            executor("host('1')")
-        executor.send_tools({"host": Host(lambda x: executor.cleanup())})
+            executor("call 1")
+        executor.send_tools({"note": Host(lambda x: executor.cleanup())})
         with pytest.raises(ExecutorUnusable, match="closed"):
-            executor("host()")
+            executor("call 2")
     assert executor.lifecycle is Lifecycle.DESTROYED
 
 
