@@ -12,6 +12,7 @@ import pytest
 from smolagents_briq import BriqExecutor, CodeError, ExecutorUnusable, KernelDied, LocalBackend, SetupError
 from support.fake_briq import COVERAGE
 from support.helpers import local_backend, start_script, wait_until
+from support.repositories import git, repository
 
 EVEN_WITH_NONE = pytest.mark.parametrize("isolation", ["bubblewrap", "landlock", "none"], indirect=True)
 
@@ -214,3 +215,13 @@ def test_a_process_that_keeps_changing_its_number_does_not_outlive_the_executor(
         fcntl.flock(
             file, fcntl.LOCK_EX | fcntl.LOCK_NB
         )  # This raises if any process of that line still has the lock.
+
+
+def test_the_start_says_why_git_will_not_work_in_a_worktree(tmp_path):
+    git(repository(tmp_path / "main", {"f": ""}), "worktree", "add", "-q", "../tree")
+    backend = local_backend(workdir=tmp_path / "tree")
+    with (
+        pytest.warns(UserWarning, match="git will not work.*gitignore=True"),
+        BriqExecutor(backend=backend) as executor,
+    ):
+        assert "not a git repository" in executor("!git status").logs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -35,6 +36,20 @@ def check_folders(workdir: Folder | None, mounts: Mapping[str, Folder] | None) -
 def confirm_unchanged(folder: str) -> None:
     if os.path.realpath(folder) != folder or not os.path.isdir(folder):
         raise SetupError(f"{folder} has been removed, or replaced by a link, since the LocalBackend was made.")
+
+
+def warn_if_git_is_outside(workdir: str) -> None:
+    """A worktree's or a submodule's `.git` is a file that names its repository, which the sandbox cannot see."""
+    link = Path(workdir, ".git")
+    if link.is_file() and os.access(link, os.R_OK):
+        with link.open("rb") as file:
+            target = os.fsdecode(file.read(4096)).removeprefix("gitdir: ").strip()
+        if not Path(os.path.normpath(link.parent / target)).is_relative_to(workdir):
+            warnings.warn(
+                f"git will not work in the workdir {workdir}, a worktree or a submodule whose repository is "
+                "outside the sandbox. Use a clone, or upload the folder with gitignore=True.",
+                stacklevel=1,
+            )
 
 
 def follows_link_in(path: Folder, workdir: str) -> bool:

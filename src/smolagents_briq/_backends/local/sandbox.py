@@ -22,7 +22,7 @@ from ..protocol import KERNEL_REQUIREMENTS, Needs, Record, ReplyLost
 from ..stream import StreamTransport
 from ..usage import Usage
 from .caps import Caps
-from .folders import confirm_unchanged
+from .folders import confirm_unchanged, warn_if_git_is_outside
 from .interpreter import Interpreter, find_interpreter
 from .isolation.choice import choose_isolation
 from .isolation.plan import Isolation, Plan
@@ -137,6 +137,8 @@ class LocalSandbox:
         writable = [settings.workdir] if settings.workdir else []
         for folder in (*writable, *settings.mounts.values()):
             confirm_unchanged(folder)
+        if settings.workdir and self._isolation.name != "none":
+            warn_if_git_is_outside(settings.workdir)
         # A real mount needs a folder to cover, and that would be left behind in a workdir. A link can be removed.
         if self._isolation.can_mount and not settings.workdir:
             places, readable = {name: f"work/{name}" for name in settings.mounts}, []
