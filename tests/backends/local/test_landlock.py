@@ -2,15 +2,18 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import platform
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
-from smolagents_briq import BriqExecutor, LocalBackend, SetupError
+from smolagents_briq import BriqExecutor, CodeError, LocalBackend, SetupError
 from support.helpers import require_isolation, run_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Landlock is a part of Linux")
@@ -78,6 +81,29 @@ def test_the_warden_is_woken_on_the_callers_cpu_where_linux_can(dead_call):
     if tuple(map(int, platform.release().split(".")[:2])) < (6, 6):
         pytest.skip("it needs Linux 6.6")
     assert wake_on_the_same_cpu(dead_call[1])
+
+
+def test_the_warden_has_no_privileges_and_cannot_be_sidestepped():
+    from seccompy import syscall_nr
+
+    ours, theirs = os.openpty()
+    refusals = {
+        f"os.open({os.ttyname(theirs)!r}, os.O_RDWR | os.O_NOCTTY)": errno.EACCES,
+        f"check(libc.syscall({syscall_nr('seccomp')}, 1, 8, None))": errno.EPERM,  # A listener of its own
+        "(pair := socket.socketpair())[0].send(b'x', socket.MSG_FASTOPEN)": errno.EACCES,  # It would connect.
+        "socket.socket().bind(('127.0.0.1', 0))": errno.EACCES,
+    }
+    backend = LocalBackend(isolation="landlock", network=["example.invalid"])
+    with open(ours, "rb", 0), open(theirs, "rb", 0), BriqExecutor(backend=backend) as executor:
+        executor(
+            "import ctypes, os, socket; libc = ctypes.CDLL(None, use_errno=True)\n"
+            "def check(result):\n    if result == -1: raise OSError(ctypes.get_errno(), 'failed')"
+        )
+        for attempt, number in refusals.items():
+            with pytest.raises(CodeError, match=rf"\[Errno {number}\]"):
+                executor(attempt)
+        warden = psutil.Process(int(executor("os.getppid()").output)).ppid()
+        assert "CapPrm:\t0000000000000000" in Path(f"/proc/{warden}/status").read_text()
 
 
 def test_where_another_program_answers_system_calls_the_error_has_the_remedy():
