@@ -14,6 +14,11 @@ STATES = {
         "state = [Row(n) for n in range(int(1_000_000 * {share}))]"
     ),
 }
+MODEL = """
+import numpy, pandas, sklearn.linear_model
+table = pandas.DataFrame(numpy.random.rand(1_000_000, 2), columns=["x", "y"])
+model = sklearn.linear_model.LinearRegression().fit(table[["x"]], table.y)
+"""
 IMPORTS = "restore of ten rows, which is mostly imports"
 TIMER = """
 import pickle, time
@@ -54,7 +59,26 @@ def measure(name, share):
         return in_turns(f"{name}, {len(data) / 1e6:.0f} MB", contestants, 7, self_timed=True)
 
 
+def measure_repeats():
+    def restore_and_act(executor):
+        executor.restore(data)
+        executor("model.predict(table[['x']].head())")
+
+    def first():
+        with open_executor() as executor:
+            return timed(restore_and_act, executor)
+
+    with open_executor() as used:
+        used(MODEL)
+        data = used.snapshot().data
+        used.restore(data)
+        contestants = {"first": first, "repeated": partial(timed, restore_and_act, used)}
+        times = in_turns(f"A restore and an action, {len(data) / 1e6:.0f} MB", contestants, 5, self_timed=True)
+    goal("repeated / first", times["repeated"] / times["first"], at_most=0.1)
+
+
 if __name__ == "__main__":
+    measure_repeats()
     for name in STATES:
         small, large = measure(name, 0.1), measure(name, 1)
         for times in (small, large):

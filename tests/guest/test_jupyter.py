@@ -11,7 +11,7 @@ from smolagents_briq import BriqExecutor, KernelDied
 from smolagents_briq._guest.kernel import jupyter
 from support.helpers import wait_until
 
-OUR_OWN_NAMES = {"briq_request", "listen"}
+OUR_OWN_NAMES = {"briq_request", "listen", "stop_listening_in_fork"}
 
 
 @pytest.mark.parametrize("kind", [jupyter.Kernel, jupyter.Shell, jupyter.Publisher])

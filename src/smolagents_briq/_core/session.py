@@ -77,6 +77,7 @@ class Session:
         self.tools: dict[str, str] = {}  # by name, the digest of each
         self.variables: dict[str, str] = {}
         self.resets: set[str] = set()  # variables to put back before the next action
+        self.kept_snapshot = b""  # the header of the one whose bytes the sandbox has kept, if it has
         self.has_snapshot = False  # whether a new kernel starts from a snapshot's variables
         self.must_report_restart = False  # whether a kernel was lost, and the model has not been told
         self.interrupt: anyio.CancelScope | None = None  # Cancelling it stops the latest action.

@@ -84,13 +84,33 @@ def send_signal(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_KIND_OF_CHILD)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def open_descriptors() -> set[int]:
+    """Those of this process, where there is a /proc to list them."""
+    listed = os.listdir("/proc/self/fd") if HAS_PROC else []
+    return {int(name) for name in listed if os.path.lexists(f"/proc/self/fd/{name}")}  # One was the listing's own.
+
+
+def other_threads() -> list[str]:
+    """The name of each thread of this process that a fork would miss. jemalloc does without its own."""
+    names = []
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/self/task/{thread}/comm", "rb") as file:
+            names.append(file.read().decode(errors="replace").strip())
+    return [name for name in names if name != "jemalloc_bg_thd"]
+
+
 def kill_descendants(root: int, spared: Collection[int] = (), but: int = 0) -> None:
     """Kill them until none is left, since they may fork meanwhile. `but` is left, and its children are not."""
-    if HAS_PROC and root == os.getpid():
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_KIND_OF_CHILD)
-        except ChildProcessError:  # So it is at each start, where a search of the machine's processes is slow.
-            return
+    if HAS_PROC and root == os.getpid() and not has_children():
+        return  # So it is at each start, where a search of the machine's processes is slow.
     for _ in range(_KILL_ROUNDS):
         victims = [pid for pid in descendants(root, spared) if pid != but]
         if not victims:

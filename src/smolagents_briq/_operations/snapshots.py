@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ async def take(session: Session, installed: list[str]) -> Snapshot:
     report, contents = reply.body[: reply.split], reply.body[reply.split :]
     if len(contents) > max_size or len(report) > limits.value_bytes:
         raise ProtocolError("The sandbox's snapshot is over its size limit.")
-    skipped, _ = await in_thread_if_large(len(report), _read_report, session, report)
+    skipped, _, _ = await in_thread_if_large(len(report), _read_report, session, report)
     return Snapshot(await in_thread_if_large(len(contents), snapshot.seal, contents), skipped)
 
 
@@ -59,15 +60,28 @@ async def restore(
 ) -> tuple[dict[str, str], list[str]]:
     """Return why each missing thing did not come back, and which of the snapshot's packages are there."""
     limits = session.limits
-    contents = await _open(data, limits.snapshot_bytes)
-    needs, pins = await in_thread_if_large(len(contents), _read_needs, contents, installed)
-    await _provide(session, pins)
-    args = {"needs": needs, "installed": installed, "tools": session.tools}
-    request = Request("restore", args, limits.transfer_timeout + limits.install_timeout, body=contents)
-    reply = await session.request(request, limits.value_bytes)
+    view = _as_bytes(data, limits.snapshot_bytes)
+    header = bytes(view[: snapshot.HEADER.size])
+
+    async def send(body: Buffer = b"", **args: object) -> Reply:
+        args |= {"installed": installed, "tools": session.tools}
+        request = Request("restore", args, limits.transfer_timeout + limits.install_timeout, body=body)
+        return await session.request(request, limits.value_bytes)
+
+    reply = None
+    if header and header == session.kept_snapshot:  # It is very likely the same, which the digest will settle.
+        digest = await in_thread_if_large(len(view), hashlib.sha256, view[len(header) :])
+        reply = await send(digest=digest.hexdigest())
+    if reply is None or reply.name == snapshot.NOT_KEPT:
+        contents = await _open(view)
+        needs, pins = await in_thread_if_large(len(contents), _read_needs, contents, installed)
+        await _provide(session, pins)
+        reply = await send(contents, needs=needs)
     _check(session, reply, "The snapshot was not restored")
     session.must_report_restart = False  # Nothing is missing that the snapshot had.
-    return await in_thread_if_large(len(reply.body), _read_report, session, reply.body)
+    missing, specs, is_kept = await in_thread_if_large(len(reply.body), _read_report, session, reply.body)
+    session.kept_snapshot = header if is_kept else b""
+    return missing, specs
 
 
 def _read_needs(contents: Buffer, installed: list[str]) -> tuple[list[list[str]], list[str]]:
@@ -96,13 +110,17 @@ async def _provide(session: Session, pins: list[str]) -> None:
                     return
 
 
-async def _open(data: object, limit: int) -> Buffer:
+def _as_bytes(data: object, limit: int) -> memoryview:
     data = data.data if isinstance(data, Snapshot) else data
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"restore takes a Snapshot or its data, which is bytes, not a {type(data).__name__}")
     view = memoryview(data).cast("B")
     if len(view) > limit:
         raise ValueError(f"The snapshot is {len(view):,} bytes, over the limit of {limit:,} (snapshot_bytes).")
+    return view
+
+
+async def _open(view: memoryview) -> Buffer:
     try:
         return await in_thread_if_large(len(view), snapshot.unseal, view)
     except Malformed as error:
@@ -118,13 +136,14 @@ def _check(session: Session, reply: Reply, outcome: str) -> None:
         raise ValueError(f"{outcome}, and nothing has changed: {session.detail(reply.result)}")
 
 
-def _read_report(session: Session, data: Buffer) -> tuple[dict[str, str], list[str]]:
+def _read_report(session: Session, data: Buffer) -> tuple[dict[str, str], list[str], bool]:
     try:
         report: Any = expect(parse_json(data), dict)
         missing = {
             printable(name): session.detail(printable(expect(reason, str)))
             for name, reason in expect(report.get("missing"), dict).items()
         }
-        return missing, packages.check_specs([expect(each, str) for each in expect(report.get("packages"), list)])
+        specs = packages.check_specs([expect(each, str) for each in expect(report.get("packages"), list)])
+        return missing, specs, report.get("is_kept") is True
     except ValueError as error:
         raise ProtocolError(f"The sandbox's report on the snapshot is malformed: {error}.") from None

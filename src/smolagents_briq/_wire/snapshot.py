@@ -12,6 +12,7 @@ _MAGIC = b"\x89briq-snapshot\r\n"
 _VERSION = 2
 HEADER = struct.Struct(f">{len(_MAGIC)}sIQI")  # the magic, the version, and the size and CRC-32 of the contents
 SIZES = struct.Struct(">QQQ")  # of the manifest, the variables and the files, which follow in that order
+NOT_KEPT = "NotKept"  # the name of the error for a restore by digest, of a snapshot that the sandbox no longer has
 _MAX_MANIFEST_BYTES = 16 * 2**20
 
 

@@ -23,6 +23,7 @@ from .answers import Answers, let_answers_through
 from .import_hooks import own_imports
 from .signals import Hooks, interruptible
 from .sources import Sources
+from .spare import is_kernel
 from .streams import Streams
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -39,7 +40,6 @@ class Actions:
         self._loop = asyncio.new_event_loop()  # one for all actions, so what is bound to it stays usable
         self._streams = Streams()
         self.hooks = Hooks()
-        self._pid = os.getpid()
 
     def run(self, source: str) -> Reply:
         """If the action was interrupted and has left work running, the reply asks for the kernel to be killed."""
@@ -57,6 +57,10 @@ class Actions:
         if was_interrupted and not (tasks_ended and work.ends_within(STOP_GRACE / 4)):
             return replace(reply, kernel_lost=True)
         return reply
+
+    def close_loop(self) -> None:
+        """Forks must not share an event loop. The next action gets a new one."""
+        self._loop.close()
 
     def _prepare(self, source: str) -> None:
         if self._loop.is_closed():
@@ -80,10 +84,10 @@ class Actions:
                     sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
                     self.hooks.suspend()
             except BaseException as error:
-                if os.getpid() != self._pid:
+                if not is_kernel():
                     self._end_fork(error)
                 reply = _reply_to(error, self._work)
-        if os.getpid() != self._pid:
+        if not is_kernel():
             self._end_fork(SystemExit())
         return reply, interrupts.arrived or reply.name == "KeyboardInterrupt"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..._wire.values.encoder import Encoder
 from ..._wire.values.format import Allowance, Unsendable
 from ..._wire.values.images import pixel_count
 from .import_hooks import own_imports
+from .spare import is_kernel
 
 
 class Figures:
@@ -22,12 +22,11 @@ class Figures:
         self.allowance = Allowance(rich=False)
         self._images: list[Any] = []
         self._size = self._pixels = 0
-        self._pid = os.getpid()
 
     def display(self, bundle: dict[str, Any]) -> None:
         """Take an object in the formats that IPython has made of it."""
         picture = bundle.get("image/png") or bundle.get("image/jpeg")
-        if not (picture and self.allowance.rich and os.getpid() == self._pid):
+        if not (picture and self.allowance.rich and is_kernel()):
             print(bundle.get("text/plain", ""))
             return
         try:

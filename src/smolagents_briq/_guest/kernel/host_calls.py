@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import itertools
-import os
 import queue
 import socket
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from ..._wire.values.format import Allowance
 from .. import sockets
 from .answers import encode_for_host
 from .import_hooks import own_imports
+from .spare import is_kernel
 
 
 class HostCalls:
@@ -29,16 +29,19 @@ class HostCalls:
     """
 
     def __init__(self, supervisor: socket.socket) -> None:
-        supervisor.set_inheritable(False)
-        supervisor.setblocking(True)
         self.allowance = Allowance()
         self.max_calls = 0
         self._concurrency = 1
-        self._supervisor = supervisor
-        self._pid = os.getpid()
         self._action: int | None = None
         self._calls = 0
         self._numbers = itertools.count(1)
+        self.connect(supervisor)
+
+    def connect(self, supervisor: socket.socket) -> None:
+        """Start afresh, as a fork that becomes the kernel must."""
+        supervisor.set_inheritable(False)
+        supervisor.setblocking(True)
+        self.supervisor = supervisor
         self._queue: queue.SimpleQueue[tuple[Future[ToolResult], int | None, str, bytes]] = queue.SimpleQueue()
         self._sent: dict[int, Future[ToolResult]] = {}
         self._sending, self._receiving, self._hiring = (_thread.allocate_lock() for _ in range(3))
@@ -54,7 +57,7 @@ class HostCalls:
             self._action = None
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if os.getpid() != self._pid:
+        if not is_kernel():
             raise RuntimeError(f"{name} runs on the host, which a child process cannot call. Use threads.")
         arguments = encode_for_host([list(args), kwargs], f"In the call of {name}, argument", self.allowance)
         outcome: Future[ToolResult] = Future()
@@ -89,7 +92,7 @@ class HostCalls:
             return
         try:
             with self._receiving:
-                result = unpack_command(sockets.receive(self._supervisor))
+                result = unpack_command(sockets.receive(self.supervisor))
             assert isinstance(result, ToolResult)
             self._sent.pop(result.number).set_result(result)
         except Exception as error:  # The connection is broken, so no call that is under way will get its result.
@@ -108,7 +111,7 @@ class HostCalls:
         number = next(self._numbers)
         self._sent[number] = outcome
         try:
-            sockets.send(self._supervisor, ToolCall(name, number, id=action, body=arguments))
+            sockets.send(self.supervisor, ToolCall(name, number, id=action, body=arguments))
         except Exception:
             del self._sent[number]
             raise

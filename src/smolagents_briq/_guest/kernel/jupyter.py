@@ -6,9 +6,11 @@ import builtins
 import io
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from json import dumps, loads  # bound now, since an action may patch `json`
 from types import ModuleType
 from typing import Any, ClassVar, NoReturn
@@ -22,7 +24,7 @@ from jupyter_client.session import Session
 from traitlets.config import Config
 
 from ..._wire.messages import JUPYTER_ADDRESS, JUPYTER_MESSAGE_TYPE
-from ..processes import describe_exit
+from ..processes import describe_exit, open_descriptors
 
 MimeBundle = dict[str, Any]
 
@@ -85,17 +87,27 @@ class Kernel(IPythonKernel):  # type: ignore[misc]
 
     shell_class = Shell
     msg_types: ClassVar[list[str]] = [JUPYTER_MESSAGE_TYPE]
-    on_request: Callable[[bytes], bytes]
+    on_request: Callable[[bytes], bytes | None]
 
-    def briq_request(self, socket: zmq.Socket[bytes], identities: list[bytes], message: dict[str, Any]) -> None:
+    def briq_request(self, shell: zmq.Socket[bytes], identities: list[bytes], message: dict[str, Any]) -> None:
         reply = self.on_request(message.pop("buffers")[0].tobytes())
+        if reply is None:  # This is a fork, which has become the kernel long after that request was answered.
+            return
         header = {**message["header"], "msg_type": "briq_reply"}
         envelope = {"header": header, "parent_header": message["header"], "metadata": {}, "content": {}}
-        self.session.send(socket, envelope, ident=identities, buffers=[reply])
+        self.session.send(shell, envelope, ident=identities, buffers=[reply])
 
     def listen(self) -> None:
+        earlier = open_descriptors()
         self._socket = zmq.Context().socket(zmq.ROUTER)
         self._socket.bind(JUPYTER_ADDRESS)
+        self._descriptors = open_descriptors() - earlier
+
+    def stop_listening_in_fork(self) -> None:
+        """ZeroMQ cannot close a socket without its threads, so its descriptors are closed behind its back."""
+        for descriptor in open_descriptors():
+            if descriptor in self._descriptors or _is_connection(descriptor):
+                os.close(descriptor)
 
     def start(self) -> NoReturn:
         if sys.platform != "linux":  # where the operating system ends us with the supervisor
@@ -103,6 +115,15 @@ class Kernel(IPythonKernel):  # type: ignore[misc]
         while True:
             identities, message = self.session.recv(self._socket, mode=0, content=False)
             self.shell_handlers[message["msg_type"]](self._socket, identities, message)
+
+
+def _is_connection(descriptor: int) -> bool:
+    with suppress(OSError):  # It is no socket.
+        connection = socket.socket(fileno=descriptor)
+        name = connection.getsockname()
+        connection.detach()
+        return bool(name == JUPYTER_ADDRESS.removeprefix("ipc://"))
+    return False
 
 
 def create_kernel(main: ModuleType, folder: str) -> Kernel:

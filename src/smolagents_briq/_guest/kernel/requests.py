@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import socket
 from contextlib import suppress
@@ -13,7 +14,8 @@ from ..._wire import messages
 from ..._wire.messages import Reply, Request
 from ..._wire.parsing import dump_json
 from ..._wire.values.format import Allowance
-from . import spawning
+from .. import processes
+from . import spawning, standby
 from .actions import Actions
 from .answers import Answers
 from .figures import Figures
@@ -34,6 +36,7 @@ class Requests:
 
     def __init__(self, shell: Any, state: Path, work: Path, calls: socket.socket) -> None:
         self._shell = shell
+        self._state = state
         self._work = work
         self._answers = Answers()
         self._figures = Figures()
@@ -46,23 +49,23 @@ class Requests:
         self._snapshots = Snapshots(shell.user_ns, lambda: self._tools.bound, self._sources, self._actions.hooks)
         shell.user_ns["__spec__"] = spawning.main_spec(self._snapshots.save_for_child, work)
 
-    def handle(self, data: bytes) -> bytes:
+    def handle(self, data: bytes) -> bytes | None:
         request = messages.unpack_command(data)
         assert isinstance(request, Request)
         try:
             reply = self._perform(request)
         except BaseException as error:
             reply = messages.error_reply(error)
-        return messages.pack(replace(reply, id=request.id))
+        return None if reply is None else messages.pack(replace(reply, id=request.id))
 
-    def _perform(self, request: Request) -> Reply:
+    def _perform(self, request: Request) -> Reply | None:
         self._path_files.read_new()
         if request.op == "execute":
             return self._execute(request)
         if request.op == "snapshot":
             return self._snapshot(**request.args)
         if request.op == "restore":
-            return Reply("ok", body=dump_json(self._snapshots.load(**request.args)))
+            return self._restore(**request.args)
         return self._define(request)
 
     def _define(self, request: Request) -> Reply:
@@ -106,6 +109,35 @@ class Requests:
         with interruptible(), own_imports():
             self._variables.restore(reset)
         return Reply("ok", body=dump_json(self._snapshots.save(**options)))
+
+    def _restore(self, wants_standby: bool, **options: Any) -> Reply | None:
+        """Return None in a standby, when it has become the kernel."""
+        if not wants_standby:
+            return Reply("ok", body=dump_json(self._snapshots.load(**options)))
+        with socket.socket(fileno=socket.recv_fds(self._host.supervisor, 1, 1)[1][0]) as control:
+            self._actions.close_loop()
+            descriptors = processes.open_descriptors()
+            outcome = self._snapshots.load(**options)
+            has_leftovers = processes.open_descriptors() != descriptors or processes.has_children()
+            if outcome["can_repeat"] and not has_leftovers:
+                if standby.fork(control):
+                    self._stand_by(control, outcome["is_seeded"])
+                    return None
+                outcome["has_standby"] = not standby.has_other_threads()
+        return Reply("ok", body=dump_json(outcome))
+
+    def _stand_by(self, control: socket.socket, is_seeded: bool) -> None:
+        try:
+            self._shell.kernel.stop_listening_in_fork()
+            self._host.supervisor.close()
+            folder = os.getcwd()
+            self._host.connect(standby.wait_for_turn(control, is_seeded))
+            os.chdir(self._state)
+            self._shell.kernel.listen()
+            os.chdir(folder)  # It may have been removed and made again.
+            importlib.invalidate_caches()
+        except BaseException:  # The supervisor then starts another kernel, which loads the snapshot.
+            os._exit(1)
 
 
 def _return_to_remade_folder(work: Path) -> None:

@@ -50,4 +50,4 @@ class Snapshots:
             outcome = loading.load(file, self._namespace, keep, self.surroundings, folders)
         self._hooks.suspend()
         self._sources.count = outcome.actions  # so that no later action takes an earlier one's name
-        return {"missing": outcome.missing, "has_settings": outcome.has_settings}
+        return dict(vars(outcome))

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..script_file import ScriptFile
 from . import tracebacks
+from .spare import is_kernel
 
 
 class Sources:
@@ -32,7 +33,6 @@ class Sources:
         self._work = work
         self._script = ""
         self._script_file = ScriptFile(state)
-        self._pid = os.getpid()
         self._folder.mkdir(exist_ok=True)
 
     def next_filename(self) -> str:
@@ -59,7 +59,7 @@ class Sources:
         try:
             yield
         finally:
-            if needs_file and os.getpid() == self._pid:  # a fork leaves it to its parent
+            if needs_file and is_kernel():  # a fork leaves it to its parent
                 self._script_file.remove()
             if "class" in source:
                 self._forget_class_lines()

@@ -108,7 +108,13 @@ class Layout:
         if self._has_state_hooks:
             default = (attributes or None, slots) if slots else dict(attributes) or None
             state = self._get_state(value) if self._get_state else default
-            steps += [] if state is None else [(rebuilders.set_state, state)]
+            if self._has_value_hash and type(state) is dict:
+                kept = {name: member for name, member in attributes.items() if state.get(name) is member}
+                early, _ = _steps_for_hash(kept, {})
+            if early:
+                steps.append((rebuilders.set_state_afresh, (list(early[0][1]), state)))
+            elif state is not None:
+                steps.append((rebuilders.set_state, state))
         else:
             if self._has_value_hash:
                 early, steps = _steps_for_hash(attributes, slots)

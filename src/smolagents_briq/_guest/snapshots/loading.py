@@ -28,7 +28,7 @@ class Outcome:
     missing: dict[str, str] = field(default_factory=dict)  # by name, why each thing was not saved or loaded
     actions: int = 0  # how many the saved kernel had run
     has_settings: bool = False
-    has_hooks: bool = True  # whether any of the code's own may have run
+    can_repeat: bool = False  # whether another load would do just the same: no hook of the code's has run
     is_seeded: bool = False
 
 
@@ -104,10 +104,13 @@ class _Load:
                 each for each in warnings.filters if each not in filters
             ]  # by the libraries that were imported
         rebuilders.set_warning_filters([*added, *warnings.filters])
-        skipped, outcome.has_hooks = (end, True) if is_old else (end["skipped"], end["has_hooks"])
+        skipped, has_hooks = (end, True) if is_old else (end["skipped"], end["has_hooks"])
+        outcome.can_repeat = not (has_hooks or outcome.missing)
         outcome.missing = {name: why for name, why in (skipped | outcome.missing).items() if name not in self._keep}
         self._settle(header["order"])
-        return [record for record in [*header.get("changes", ()), *self._records] if record[0] is None]
+        changes = [record for record in [*header.get("changes", ()), *self._records] if record[0] is None]
+        # A setting may make a module copy one of its containers, so those are filled first.
+        return sorted(changes, key=lambda record: record[2].func is not rebuilders.refill)
 
     def _make_modules(self, places: dict[str, tuple[str, str | None, list[str] | None]], python: str) -> None:
         """Make each of the project's modules as importing would, but leave it empty."""

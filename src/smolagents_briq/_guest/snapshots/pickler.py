@@ -194,7 +194,7 @@ class Pickler(pickle.Pickler):
         for own_name in (name, *self._modules.own):
             if self._modules.own.get(own_name) is module:
                 return rebuilders.project_module, (own_name, rebuilders.PYTHON)
-        if sys.modules.get(name) is module or (name in sys.modules and id(members) not in self._context.variables):
+        if name in sys.modules and name not in self._modules.own:
             inside = [each for each in list(sys.modules) if each.startswith(f"{name}.") and "._" not in each]
             return rebuilders.module, (name, [each for each in inside if each not in self._modules.own])
         self._namespaces[id(members)] = Call(vars, module)

@@ -319,6 +319,14 @@ def set_state(target: Any, state: Any) -> Any:
     return set_slots(target, slots or {})
 
 
+def set_state_afresh(target: Any, state: tuple[list[str], Any]) -> Any:
+    """Take away the attributes that were set early for its hash, and then set its state."""
+    names, rest = state
+    for name in names:
+        attributes_of(target).pop(name, None)
+    return set_state(target, rest)
+
+
 def add_items(target: Any, state: tuple[Any, list[Any]]) -> Any:
     base, items = state
     (base.update if base is set else base.extend)(target, items)
@@ -453,6 +461,11 @@ def set_pandas_options(options: dict[str, Any]) -> None:
         importlib.import_module("pandas").set_option(name, value)
 
 
+def add_accessor(kind: str, name: str, accessor: type) -> None:
+    if name not in vars(lookup("pandas", kind)):  # A library adds its own as it is imported.
+        lookup("pandas.api.extensions", f"register_{kind.lower()}_accessor")(name)(accessor)
+
+
 def set_pyplot_figures(figures: list[tuple[int, Any]]) -> None:
     """Loading has given each figure the next number. The last one here is the current figure."""
     managers = importlib.import_module("matplotlib._pylab_helpers").Gcf.figs
@@ -479,4 +492,5 @@ SETTERS = (
     ),
     *(set_state, add_items, add_pairs, point_relay, set_writeable, mark_blocks_shared, set_columns, create_lock),
     set_exception_fields,
+    set_state_afresh,
 )

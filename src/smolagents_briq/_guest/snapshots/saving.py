@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copyreg
 import functools
 import gc
 import hashlib
@@ -114,10 +115,14 @@ def _header(modules: Modules, variables: list[Record]) -> dict[str, Any]:
 
 def _context(modules: Modules, tools: Mapping[str, object], folders: list[str], variables: list[Record]) -> Context:
     values = {id(value) for _, _, value in variables}
+
+    def is_apart(name: object) -> bool:
+        return name not in sys.modules or name in modules.own
+
     for _, _, value in variables:
         members = attributes_of(value) if type(value) is ModuleType else None
-        if members and id(members) not in modules.namespaces and members.get("__name__") not in sys.modules:
-            modules.namespaces[id(members)] = value  # It was made by hand, and its functions may be met first.
+        if members and id(members) not in modules.namespaces and is_apart(members.get("__name__")):
+            modules.namespaces[id(members)] = value  # Its functions may be met first.
     return Context(modules, {id(tool): name for name, tool in tools.items()}, folders, values)
 
 
@@ -125,7 +130,8 @@ def _changes(changed: dict[str, settings.Setting], modules: Modules) -> Iterator
     """Patches come last, so that nothing which is loaded meets them."""
     for name, (module, function, args, kwargs) in changed.items():
         yield None, name, Call(functools.partial, rebuilders.apply_setting, module, function, args, kwargs)
-    for value in modules.mutated:
+    has_own_reducers = any(map(modules.is_own, copyreg.dispatch_table.values()))
+    for value in [*modules.mutated, *[copyreg.dispatch_table] * has_own_reducers]:
         if (
             (place := modules.held.get(id(value)))
             and not place.is_of_the_process

@@ -28,7 +28,8 @@ _STOCK_DIALECTS = ("excel", "excel-tab", "unix")
 
 
 def describe_present() -> dict[str, str]:
-    return {name: repr(setting) for name, setting in _of_standard_library()}
+    """The decimal context is left out, and so is always saved, since a variable may hold it."""
+    return {name: repr(setting) for name, setting in _of_standard_library() if setting[0] != "decimal"}
 
 
 def changed(first: dict[str, str]) -> dict[str, Setting]:
@@ -67,6 +68,10 @@ def _of_standard_library() -> Iterator[tuple[str, Setting]]:
         for name in sorted(set(csv.list_dialects()).difference(_STOCK_DIALECTS)):
             options = {option: getattr(csv.get_dialect(name), option) for option in _DIALECT}
             yield f"the csv dialect {name}", _call("csv", "register_dialect", name, **options)
+    if (mimetypes := modules.get("mimetypes")) and mimetypes.inited:
+        usual = mimetypes.MimeTypes(filter(os.path.isfile, mimetypes.knownfiles)).types_map[True]
+        for suffix, kind in mimetypes.types_map.items() - usual.items():
+            yield f"the type of {suffix}", _call("mimetypes", "add_type", kind, suffix)
     if logging := modules.get("logging"):
         yield from _of_logging(logging)
 
@@ -109,6 +114,11 @@ def _of_libraries() -> Iterator[tuple[str, Setting]]:
                 options[name] = value
         if options:
             yield "pandas.set_option", _call(_REBUILDERS, "set_pandas_options", options)
+    for kind in ("DataFrame", "Series", "Index") if "pandas" in modules else ():
+        for name, member in vars(getattr(modules["pandas"], kind)).items():
+            accessor = getattr(member, "_accessor", None)
+            if isinstance(accessor, type) and not accessor.__module__.startswith("pandas."):
+                yield f"the accessor {kind}.{name}", _call(_REBUILDERS, "add_accessor", kind, name, accessor)
     if matplotlib := modules.get("matplotlib"):
         # Read as a plain dict, since asking for the backend would choose one.
         first = dict(dict.items(matplotlib.rcParamsOrig))

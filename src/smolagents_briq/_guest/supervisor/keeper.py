@@ -25,8 +25,8 @@ class KernelKeeper:
         self.environment = environment
         self.limits = limits
         self.is_used = False  # whether the kernel has run any code, or holds any variables
+        self.memory = memory
         self._work = work
-        self._memory = memory
         self._output = OutputPipe(limits["output_chars"])
         self._launcher = Launcher(environment, work, self._output.writer, memory)
         self._bell = Bell()
@@ -46,6 +46,17 @@ class KernelKeeper:
         """Start a kernel as the last one was started, but for these changes."""
         self._replace()
         return self._set_up(job, self._settings | changes)
+
+    def wake_standby(self, job: Job, **changes: Any) -> bool:
+        """Make the standby the kernel, and return whether it answers."""
+        self._replace(from_standby=True)
+        is_awake = self._set_up(job, self._settings | changes).status == "ok"
+        self.is_used = True
+        return is_awake and self._launcher.is_from_standby
+
+    def ask_for_standby(self) -> None:
+        assert self._kernel is not None
+        self._kernel.hand_over(self.memory.standby.expect())
 
     def death(self) -> str | None:
         """How the kernel ended, if it has."""
@@ -81,11 +92,11 @@ class KernelKeeper:
             self.is_used = True
         return self._kernel.run(request, _JobsHost(self, job, self._output))
 
-    def _replace(self) -> None:
+    def _replace(self, from_standby: bool = False) -> None:
         self.kill()
         self._output.take()
         self._work.mkdir(exist_ok=True)
-        self._kernel = KernelProcess(self._launcher, self._bell)
+        self._kernel = KernelProcess(self._launcher, self._bell, from_standby)
 
     def _set_up(self, job: Job, settings: dict[str, Any]) -> Reply:
         assert self._kernel is not None
@@ -93,7 +104,7 @@ class KernelKeeper:
         self.is_used = bool(settings["reset"])
         reply = self.run(job, Request("start", settings, self.limits["boot_timeout"], id=job.request.id))
         output = self._output.take().within(min(DETAIL_CHARS, self._output.budget))
-        return reply if reply.status == "ok" else replace(reply, logs=self._memory.explain_failed_start() + output)
+        return reply if reply.status == "ok" else replace(reply, logs=self.memory.explain_failed_start() + output)
 
 
 class _JobsHost:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import signal
+import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -51,10 +52,10 @@ class Bell:
 class KernelProcess:
     """A running kernel. Requests go to its Jupyter shell socket, and its host tool calls come on a second one."""
 
-    def __init__(self, launcher: Launcher, bell: Bell) -> None:
+    def __init__(self, launcher: Launcher, bell: Bell, from_standby: bool) -> None:
         self._bell = bell
         self._launcher = launcher
-        self._calls = launcher.launch()
+        self._calls = launcher.launch(from_standby)
         self._calls.settimeout(_MAX_SILENCE)
         self._shell: Any = None
         self._unanswered: set[int] = set()  # the numbers of the calls that the host has been asked
@@ -70,6 +71,11 @@ class KernelProcess:
         self._poller.register(self._shell, zmq.POLLIN)
         self._poller.register(self._calls.fileno(), zmq.POLLIN)
         self._poller.register(self._bell.descriptor, zmq.POLLIN)
+
+    def hand_over(self, connection: socket.socket) -> None:
+        """Give the kernel a socket, which its next request must take."""
+        with connection, suppress(ConnectionError):
+            socket.send_fds(self._calls, [b"s"], [connection.fileno()])
 
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""

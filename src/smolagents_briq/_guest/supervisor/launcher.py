@@ -26,6 +26,7 @@ class Launcher:
 
     def __init__(self, environment: Environment, work: Path, output: int, memory: MemoryWatch) -> None:
         self.pid = 0
+        self.is_from_standby = False
         self._environment = environment
         self._work = work
         self._output = output
@@ -41,14 +42,17 @@ class Launcher:
             with suppress(ConnectionError):  # It has died, which `launch` will find.
                 socket.send_fds(self._control, [b"o"], [output])
 
-    def launch(self) -> socket.socket:
+    def launch(self, from_standby: bool) -> socket.socket:
         """Replace the kernel, and return the socket on which the new one calls host tools."""
         self.kill()
         ours, theirs = socket.socketpair()
         with theirs:
-            if not self._wake_spare(theirs):
-                self._start_interpreter(theirs)
-        self._status, self._spare = None, 0
+            self.is_from_standby = from_standby and self._wake_standby(theirs)
+            if not self.is_from_standby:
+                if not self._wake_spare(theirs):
+                    self._start_interpreter(theirs)
+                self._spare = 0
+        self._status = None
         return ours
 
     def death(self) -> str | None:
@@ -63,7 +67,7 @@ class Launcher:
 
     def kill(self) -> None:
         """End the kernel and every process that its code has started."""
-        processes.kill_descendants(os.getpid(), spared=[self._find_spare()])
+        processes.kill_descendants(os.getpid(), spared=[self._find_spare(), self._memory.standby.pid])
         if self.pid and self._status is None:
             processes.send_signal([self.pid], signal.SIGKILL)  # it may be a zombie whose threads still run
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
@@ -76,6 +80,12 @@ class Launcher:
             with suppress(OSError, ValueError):
                 self._spare = int(self._control.recv(16, socket.MSG_DONTWAIT))
         return self._spare
+
+    def _wake_standby(self, calls: socket.socket) -> bool:
+        if pid := self._memory.standby.wake(calls):
+            self.pid = pid
+            processes.send_signal([pid], signal.SIGCONT)  # the code may have stopped it
+        return bool(pid)
 
     def _wake_spare(self, calls: socket.socket) -> bool:
         # After an install, the modules that the spare has imported may be out of date.

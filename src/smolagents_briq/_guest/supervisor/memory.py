@@ -8,11 +8,13 @@ import threading
 import time
 
 from .. import processes
+from .standby import Standby
 
 _MIB = 2**20
 _FASTEST_GROWTH = 4096 * _MIB  # Bytes a second. We look again before memory filled at this rate could pass a limit.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 1.0
 _KERNEL_MB = 128  # A kernel starts in less than this.
+_USUAL_MB = 1024  # What a sandbox with no limit of ours is taken to have.
 _IN_USE = (b"RssAnon", b"RssShmem", b"VmSwap")
 _SHARE_IN_USE = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")  # A page that n processes map counts 1/n in each.
 
@@ -21,16 +23,22 @@ class MemoryWatch:
     """Kills the code's processes if one uses more than `memory_mb`, or all together more than `total_memory_mb`.
 
     It counts private and shared memory, and not files that are only mapped. Zero means no limit.
+    The standby counts too, and is given up first.
     """
 
     def __init__(self, memory_mb: int, total_memory_mb: int) -> None:
         self.memory_mb = memory_mb
+        self.standby = Standby()
         self._total_memory_mb = total_memory_mb
         self._kills: dict[int, str] = {}
 
     def start(self) -> None:
         if self.memory_mb and processes.HAS_PROC:
             threading.Thread(target=self._watch, daemon=True).start()
+
+    def can_keep(self, size: int) -> bool:
+        """Whether the supervisor can spare so many bytes for a snapshot that may be restored again."""
+        return size <= (self.memory_mb or _USUAL_MB) * _MIB // 4
 
     def describe_exit(self, pid: int, status: int) -> str:
         """How a process ended, naming the limit that may have caused it."""
@@ -52,7 +60,11 @@ class MemoryWatch:
             }
             room = self._check("one process", max(usage.values(), default=0), self.memory_mb, "memory_mb")
             if self._total_memory_mb:
-                total = processes.total_bytes(usage, self._total_memory_mb * _MIB, _SHARE_IN_USE)
+                limit, kept = self._total_memory_mb * _MIB, len(self.standby.contents or b"")
+                total = processes.total_bytes(usage, limit - kept, _SHARE_IN_USE) + kept
+                if total > limit and self.standby.give_up():
+                    time.sleep(_SHORTEST_INTERVAL)
+                    continue
                 room = min(
                     room, self._check("the code's processes", total, self._total_memory_mb, "total_memory_mb")
                 )

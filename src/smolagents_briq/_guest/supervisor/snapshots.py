@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import sys
 import tarfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,6 +48,8 @@ class Snapshots:
     def __init__(self, keeper: KernelKeeper, folders: Folders) -> None:
         self._keeper = keeper
         self._variables, self._draft = folders.state / "snapshot", folders.state / "snapshot.draft"
+        self._standby = keeper.memory.standby
+        self._has_kept_variables = False  # whether those on disk are of the snapshot that the standby has
         self._saved = folders.saved
         self._has_workdir = folders.is_users_own
         # Each place that the code's text may point into. The working folder comes first.
@@ -67,7 +70,7 @@ class Snapshots:
         """Give a new kernel the latest snapshot's variables, but for those that have been sent since."""
         reply = self._load(job, keep=job.request.args["reset"])
         if reply.status == "ok":
-            self._report_load(reply, {})
+            self._report_load(parse_json(reply.body), {})
         if reply.status in ("ok", "stopped"):
             return replace(reply, body=b"")
         reply = self._keeper.restart(job)
@@ -89,6 +92,8 @@ class Snapshots:
         except (Malformed, tarfile.TarError) as error:
             reason = f"it is damaged: {error}"
         except MemoryError:
+            if self._standby.give_up() and job.request.op == "snapshot":
+                return self._attempt(perform, job)
             reason = _NO_MEMORY
         except OSError as error:
             reason = _NO_DISK if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error)
@@ -123,12 +128,19 @@ class Snapshots:
             raise OverflowError("the working folder" if body.tell() > files_at else "the last variable")
         snapshot.SIZES.pack_into(body.getbuffer(), len(report), len(head), size, body.tell() - files_at)
         self._draft.replace(self._variables)
+        self._has_kept_variables = False
         self._tell_missing(skipped, "are still here, but could not be saved, so the snapshot lacks them")
         return Reply("ok", split=len(report), is_committed=True, body=body.getbuffer())
 
     def _restore(self, job: Job, check_stop: Callable[[], None]) -> Reply:
-        keeper, args = self._keeper, job.request.args
-        contents = snapshot.split(job.request.body)
+        keeper, standby, args = self._keeper, self._standby, job.request.args
+        body = standby.contents_with(args["digest"]) if "digest" in args else job.request.body
+        if body is None:
+            return Reply("error", name=snapshot.NOT_KEPT)
+        if "digest" not in args:
+            standby.keep(body if keeper.memory.can_keep(len(body)) else None)
+            self._has_kept_variables = False
+        contents = snapshot.split(body)
         manifest = _VERSION_1 | contents.manifest
         members = unpacking.read_members(contents.files, WORK if contents.is_version_1 else "", check_stop)
         moves = Moves.between(manifest["folders"], self._addresses, members)
@@ -137,13 +149,16 @@ class Snapshots:
         packages, missing = self._install(job, manifest)
         # Only a new kernel is sure to have no threads, patches or modules left from before.
         must_restart = keeper.is_used or keeper.death() or keeper.environment.changed_at() != last_install
-        with self._draft.open("wb") as draft:
-            draft.writelines(moves.in_pickles(contents.variables))
+        if not (has_variables := self._has_kept_variables and self._variables.exists()):
+            with self._draft.open("wb") as draft:
+                draft.writelines(moves.in_pickles(contents.variables))
         with unpacker.prepared(check_stop):
             check_stop()
             if must_restart:
                 keeper.kill()
-            self._draft.replace(self._variables)
+            if not has_variables:
+                self._draft.replace(self._variables)
+            self._has_kept_variables = True
             try:
                 unpacker.replace()
             except OSError as error:
@@ -151,16 +166,33 @@ class Snapshots:
                 return Reply(
                     "error", result=printable(f"and not all: {error}"), is_committed=True, kernel_lost=True
                 )
-        reply = keeper.restart(job, reset=[], tools=args["tools"]) if must_restart else Reply("ok")
-        if reply.status == "ok":
-            reply = self._load(job, keep=[])
+        reply = self._load_or_wake(job, bool(must_restart))
         if reply.status != "ok":
             keeper.kill()
             return replace(_with_limit_named(reply), is_committed=True, kernel_lost=True)
         missing |= manifest["skipped"] | self._absent_folders(manifest)
         missing |= {files.label(manifest["folders"], name): why for name, why in unpacker.missing.items()}
-        report = {"missing": self._report_load(reply, missing), "packages": packages}
-        return Reply("ok", is_committed=True, body=dump_json(report))
+        report = {"missing": self._report_load(standby.outcome, missing), "packages": packages}
+        return Reply("ok", is_committed=True, body=dump_json(report | {"is_kept": standby.contents is not None}))
+
+    def _load_or_wake(self, job: Job, must_restart: bool) -> Reply:
+        """Get a kernel with the snapshot's variables, and put what its load found in the standby's `outcome`."""
+        keeper, standby, tools = self._keeper, self._standby, job.request.args["tools"]
+        conditions = (keeper.environment.changed_at(), tools)
+        if standby.pid and standby.conditions == conditions:
+            if keeper.wake_standby(job, reset=[], tools=tools):
+                return Reply("ok")
+            must_restart = True
+        standby.dismiss()
+        if must_restart and (reply := keeper.restart(job, reset=[], tools=tools)).status != "ok":
+            return reply
+        if wants_standby := standby.contents is not None and sys.platform == "linux":
+            keeper.ask_for_standby()
+        reply = self._load(job, keep=[], wants_standby=wants_standby)
+        standby.conditions, standby.outcome = conditions, parse_json(reply.body) if reply.status == "ok" else {}
+        if not standby.outcome.get("has_standby"):
+            standby.dismiss()
+        return reply
 
     def _absent_folders(self, manifest: dict[str, Any]) -> dict[str, str]:
         absent = {
@@ -201,14 +233,13 @@ class Snapshots:
             missing[name.partition("==")[0]] = f"one of the packages could not be installed: {name}"
         return [spec for spec in wanted if spec not in failed], missing
 
-    def _load(self, job: Job, keep: list[str]) -> Reply:
-        reply = self._in_kernel(job, "restore", path=str(self._variables), keep=keep)
+    def _load(self, job: Job, keep: list[str], wants_standby: bool = False) -> Reply:
+        reply = self._in_kernel(job, "restore", path=str(self._variables), keep=keep, wants_standby=wants_standby)
         if reply.status not in ("ok", "stopped"):  # No later kernel is to hang or crash on it too.
             self._variables.unlink(missing_ok=True)
         return reply
 
-    def _report_load(self, reply: Reply, others: dict[str, str]) -> dict[str, str]:
-        outcome = parse_json(reply.body)
+    def _report_load(self, outcome: dict[str, Any], others: dict[str, str]) -> dict[str, str]:
         missing: dict[str, str] = outcome["missing"] | others
         self._tell_missing(missing, "did not come back from the snapshot as they were")
         if outcome["has_settings"]:

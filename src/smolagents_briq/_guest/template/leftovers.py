@@ -13,14 +13,13 @@ from pathlib import Path
 from .. import processes
 
 _THREAD_SECONDS = 0.2  # for one that is about to end, as Matplotlib's timer is
-_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # jemalloc does their work without them in a fork.
 
 
 class Leftovers:
     """Compares the process with how it was when this was made. Nothing is to be added to `folders`."""
 
     def __init__(self, folders: Iterable[str]) -> None:
-        self._descriptors = _descriptors()
+        self._descriptors = processes.open_descriptors()
         self._listings = {folder: set(os.listdir(folder)) for folder in folders}
 
     def find(self) -> Iterator[str]:
@@ -29,7 +28,7 @@ class Leftovers:
             yield "another process running"
         if _has_threads():
             yield "a thread running"
-        if _descriptors() - self._descriptors:
+        if processes.open_descriptors() - self._descriptors:
             yield "a file or a socket open"
         if any(map(_can_change, Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines())):
             yield "shared memory"
@@ -39,11 +38,6 @@ class Leftovers:
         # The proxy's certificates are each sandbox's own, so the template cannot read them.
         if not os.path.exists(os.environ.get("SSL_CERT_FILE", "/")) and _has_tls_context():
             yield "a TLS context that lacks the sandbox's certificates"
-
-
-def _descriptors() -> set[str]:
-    listed = os.listdir("/proc/self/fd")
-    return {name for name in listed if os.path.lexists(f"/proc/self/fd/{name}")}  # One was the listing's own.
 
 
 def _has_tls_context() -> bool:
@@ -60,12 +54,7 @@ def _has_threads() -> bool:
     if (child := os.fork()) == 0:
         os._exit(0)
     os.waitpid(child, 0)
-    names = []
-    for folder in Path("/proc/self/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if folder.name != str(os.getpid()):
-                names.append((folder / "comm").read_text(errors="replace").strip())
-    return any(name not in _FORK_SAFE_THREADS for name in names)
+    return bool(processes.other_threads())
 
 
 def _can_change(mapping: str) -> bool:
