@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smolagents_briq import AsyncBriqExecutor, BriqExecutor, KernelDied, Lifecycle, Limits, ProtocolError
-from smolagents_briq._operations.review import baselines, patches
+from smolagents_briq._operations.review import applying, baselines, patches
 from smolagents_briq._operations.review.applying import Change
 from smolagents_briq._wire.archive.comparing import Version
 from support.forgery import forge
@@ -84,7 +84,9 @@ def test_every_kind_of_change_is_shown_and_applied_as_git_applies_it(executor, t
     root = repository(tmp_path / "root", BEFORE)
     twin, before = shutil.copytree(root, tmp_path / "twin", symlinks=True), describe(root)
     executor.upload(root, there, gitignore=True)
-    assert repr(executor.changes(there)) == "no changes" and executor.changes(there).diff == ""
+    nothing = executor.changes(there)
+    nothing.apply()
+    assert repr(nothing) == "no changes" and nothing.diff == ""
     shell(executor, "git -c user.name=A -c user.email=a@example.com commit --allow-empty -qm Second", there)
     run(executor, EDITS, there)
     changes = executor.changes(f"./{there}/")
@@ -310,6 +312,23 @@ def test_gits_own_folder_is_left_out_under_any_name(executor, there, tmp_path, g
         executor.changes(f"{there}-hooks").apply()
 
 
+@on_one_backend
+def test_a_link_that_appears_after_the_check_is_not_written_through(executor, there, tmp_path, monkeypatch):
+    root, outside = write(tmp_path / "root", {"d/edit": "1", "d/delete": "1"}), tmp_path / "outside"
+    executor.upload(root, there)
+    shell(executor, "echo 2 > d/edit; rm d/delete", there)
+    changes, draft_in = executor.changes(there), applying.draft_in
+
+    def swap(place):
+        (root / "d").symlink_to((root / "d").rename(outside))
+        return draft_in(place)
+
+    monkeypatch.setattr(applying, "draft_in", swap)
+    with pytest.raises(ValueError, match="a link has appeared"):
+        changes.apply()
+    assert describe(outside) == dict.fromkeys(["edit", "delete"], (b"1", False))
+
+
 KILLED_AT_EACH_STEP = """
     import os, pickle, signal, sys
 
@@ -331,8 +350,9 @@ KILLED_AT_EACH_STEP = """
 @on_one_backend
 def test_a_kill_at_any_step_leaves_whole_files_and_a_second_call_finishes(executor, there, tmp_path):
     files = dict.fromkeys(["edit", "to-folder", "to-link/f", "to-file/d/f", "kept/f"], "old")
-    roots = [write(tmp_path / str(number), files) for number in range(20)]
+    roots = [write(tmp_path / str(number), files) for number in range(24)]
     for root in roots:
+        (root / "to-file/empty").mkdir()
         executor.upload(root, f"{there}/{root.name}")
     edits = "rm -r to-*; mkdir to-folder; ln -s kept to-link; printf new | tee edit to-folder/f to-file"
     shell(executor, f"for each in *; do (cd $each; {edits}); done", there)

@@ -203,6 +203,17 @@ def test_worktrees_submodules_and_borrowed_objects_arrive_as_repositories(execut
         executor.upload(tree, there, gitignore=True)
 
 
+def test_a_sparse_and_shallow_clone_with_a_split_index_arrives_clean(executor, there, tmp_path):
+    origin = repository(tmp_path / "origin", {"in/f": "1", "out/f": "1"})
+    git(origin, "commit", "--allow-empty", "-qm", "Second")
+    git(tmp_path, "clone", "-q", "--depth=1", origin.as_uri(), "clone")
+    git(tmp_path / "clone", "sparse-checkout", "set", "in")
+    git(tmp_path / "clone", "update-index", "--split-index")
+    executor.upload(tmp_path / "clone", there, gitignore=True)
+    asked = "git status --porcelain && git log --format=%s && git sparse-checkout list && ls"
+    assert shell(executor, asked, there) == "Second\nin\nin\n"
+
+
 def test_a_second_upload_moves_a_branch_that_has_since_been_packed(executor, there, tmp_path):
     root = repository(tmp_path, {"f": "1"})
     executor.upload(root, there, gitignore=True)
