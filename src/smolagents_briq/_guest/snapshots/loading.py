@@ -55,6 +55,8 @@ def load(
     try:
         changes = _Load(file, namespace, keep, outcome).run(surroundings, folders)
     finally:
+        gc.freeze()  # These two put the new heap in the oldest generation, or each fork would walk it there.
+        gc.unfreeze()
         if was_enabled:
             gc.enable()
     while changes:
