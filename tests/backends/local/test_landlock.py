@@ -83,9 +83,10 @@ def test_the_warden_is_woken_on_the_callers_cpu_where_linux_can(dead_call):
     assert wake_on_the_same_cpu(dead_call[1])
 
 
-def test_the_warden_has_no_privileges_and_cannot_be_sidestepped():
+def test_the_warden_has_no_privileges_and_cannot_be_sidestepped(monkeypatch):
     from seccompy import syscall_nr
 
+    monkeypatch.setattr("landlockpy.abi_version", lambda: 2)  # A newer one would refuse some of these by itself.
     ours, theirs = os.openpty()
     refusals = {
         f"os.open({os.ttyname(theirs)!r}, os.O_RDWR | os.O_NOCTTY)": errno.EACCES,
