@@ -115,6 +115,7 @@ def bench(session):
         "template",
         "footprint",
         "caps",
+        "host_tools",
         "install",
         "throughput",
         "folders",
