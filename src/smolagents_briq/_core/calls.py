@@ -11,14 +11,15 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
-from .._concurrency.tasks import Call
+from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait
 from .._errors import ExecutorUnusable, ProtocolError
 from .._wire.messages import Reply, Request, ToolCall, ToolResult, first_batch
 
 T = TypeVar("T")
+
+_UNWIND_SECONDS = 0.3  # how long the stop of an action waits for its async tools to end
 
 
 class Follower(Protocol):
@@ -48,20 +49,20 @@ class Errand:
 
 
 class Calls:
-    """Serves one action's calls, each in a task of its own, and holds what they have for the sandbox.
+    """Serves one action's calls, each in a child task of the owner's, and holds what they have for the sandbox.
 
     It sends nothing itself. The channel takes the results and the errands from here, one exchange at a time.
     """
 
-    def __init__(self, follower: Follower, group: TaskGroup, most_calls: int) -> None:
+    def __init__(self, follower: Follower, tasks: TaskRunner, most_calls: int) -> None:
         self.follower = follower
         self.seen = 0
         self.served: list[ServedCall] = []
         self.errands: deque[Errand] = deque()
         self.transfer_lock = anyio.Lock()  # The guest keeps one transfer under way, whatever its number of steps.
-        self._group = group
+        self._tasks = tasks
+        self._running: list[Call[ToolResult]] = []
         self._most_calls = most_calls
-        self._unanswered = 0
         self._ended: deque[Future[ToolResult]] = deque()
         self._idle: anyio.CancelScope | None = None
 
@@ -80,7 +81,7 @@ class Calls:
 
     @property
     def are_running(self) -> bool:
-        return self._unanswered > len(self._ended)
+        return bool(self._running)
 
     def accept(self, calls: list[ToolCall]) -> None:
         """Start to serve the next calls. The guest keeps to both limits, unless it is hostile."""
@@ -88,17 +89,25 @@ class Calls:
             raise ProtocolError("The sandbox made a host tool call out of turn.")
         for call in calls:
             self.seen += 1
-            self._unanswered += 1
-            serving = Call(self._serve, call, self.seen)
+            serving = self._tasks.start(self._serve, call, self.seen)
+            self._running.append(serving)
             serving.future.add_done_callback(self._on_end)
-            self._group.start_soon(serving.run)
+
+    async def cancel(self) -> None:
+        """End the calls that are still running. A plain tool's thread is abandoned."""
+        running = self._running
+        for call in running:
+            call.cancel()
+        if running:
+            with anyio.move_on_after(_UNWIND_SECONDS, shield=True):
+                for call in running:
+                    await wait(call.future)
 
     def take_results(self) -> list[ToolResult]:
         """As many as fit in one message. Raises what serving a call did, which is never the tool's own error."""
         results = first_batch(future.result() for future in self._ended)
         for _ in results:
             self._ended.popleft()
-        self._unanswered -= len(results)
         return results
 
     async def send_errand(self, request: Request, max_body: int) -> Reply:
@@ -119,6 +128,10 @@ class Calls:
                 self._wake()
             yield
 
+    @property
+    def _unanswered(self) -> int:
+        return len(self._running) + len(self._ended)
+
     async def _serve(self, call: ToolCall, number: int) -> ToolResult:
         served = ServedCall(self)
         current_call.set(served)
@@ -132,6 +145,7 @@ class Calls:
             served.end()
 
     def _on_end(self, future: Future[ToolResult]) -> None:
+        self._running = [call for call in self._running if call.future is not future]
         self._ended.append(future)
         self._wake()
 

@@ -19,7 +19,7 @@ from .._backends.protocol import (
     SupervisorGone,
     TurnedAway,
 )
-from .._concurrency.tasks import Call
+from .._concurrency.tasks import TaskRunner
 from .._concurrency.threads import in_thread_if_large
 from .._concurrency.timer import Timer
 from .._errors import ProtocolError, TransportError
@@ -62,12 +62,13 @@ class Channel:
     It keeps a deadline of its own for each job, since a hostile guest may ignore the one that it was given.
     """
 
-    def __init__(self, sandbox: Sandbox, machine: StateMachine, limits: Limits) -> None:
+    def __init__(self, sandbox: Sandbox, machine: StateMachine, tasks: TaskRunner, limits: Limits) -> None:
         self.calls: Calls | None = None  # those of the action that is running
         self.cpu_ms = self.peak_bytes = 0  # as the guest reports them, over all of its boots
         self._earlier_cpu_ms = 0
         self._sandbox = sandbox
         self._machine = machine
+        self._tasks = tasks
         self._limits = limits
         self._boot = ""
         self._id = 0
@@ -92,15 +93,12 @@ class Channel:
             request = replace(request, args={**request.args, "needs": needs})
         if follower is None:
             return await self._follow(request, request.timeout, None)
-        async with anyio.create_task_group() as group:
-            self.calls = Calls(follower, group, self._limits.host_tool_calls)
-            following = Call(self._follow, request, request.timeout, self.calls)  # Its error comes out ungrouped.
-            try:
-                await following.run()
-            finally:
-                self.calls = None
-                group.cancel_scope.cancel()
-        return following.future.result()
+        calls = self.calls = Calls(follower, self._tasks, self._limits.host_tool_calls)
+        try:
+            return await self._follow(request, request.timeout, calls)
+        finally:
+            self.calls = None
+            await calls.cancel()
 
     async def stop(self) -> Reply:
         """Stop the latest job, or bar it if it has not arrived. Repeating this is always safe."""

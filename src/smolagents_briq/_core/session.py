@@ -84,7 +84,7 @@ class Session:
         self._machine = machine
         self._tasks = tasks
         self._secrets = list(secrets)
-        self._channel = Channel(sandbox, machine, limits)
+        self._channel = Channel(sandbox, machine, tasks, limits)
         self._actions = 0
         self._has_kernel = False
         self._stopping: Call[Reply] | None = None
