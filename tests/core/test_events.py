@@ -8,10 +8,18 @@ import time
 import anyio
 import pytest
 
-from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, Event, ExecutionTimeout, SetupError
+from smolagents_briq import (
+    AsyncBriqExecutor,
+    BriqExecutor,
+    CodeError,
+    Event,
+    ExecutionTimeout,
+    ExecutorUnusable,
+    SetupError,
+)
 from smolagents_briq._core import events, provisioning
 from smolagents_briq._core.events import EventQueue
-from support.helpers import PATIENCE, wait_until
+from support.helpers import PATIENCE, until, wait_until
 from support.tools import Host
 
 SECRET = "a-secret-of-some-length"
@@ -90,15 +98,61 @@ def test_a_callback_that_raises_is_logged_once_and_still_told(memory_cloud, capl
     assert caplog.text.count("on_event failed") == 1
 
 
-def test_a_callback_that_hangs_holds_up_nothing_and_misses_nothing(memory_cloud, monkeypatch, caplog):
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_callback_that_hangs_holds_up_nothing_and_misses_nothing(memory_cloud, monkeypatch, caplog, is_async):
+    async def awaiting(event):
+        await until(go_on.is_set)
+        kinds.append(event.kind)
+
     monkeypatch.setattr(provisioning, "_DELIVERY_SECONDS", 0.01)
     go_on, kinds = threading.Event(), []
-    on_event = lambda event: go_on.wait(PATIENCE) and kinds.append(event.kind)  # noqa: E731
+    on_event = awaiting if is_async else lambda event: go_on.wait(PATIENCE) and kinds.append(event.kind)
     with BriqExecutor(client=memory_cloud.client(), on_event=on_event) as executor:
         executor("1")
     assert (executor.lifecycle, kinds) == ("destroyed", []) and "on_event is slow" in caplog.text
     go_on.set()
     wait_until(lambda: kinds == ["state", "action", "state", "state"])
+
+
+@pytest.mark.parametrize("cue", ["ok", "poisoned"])
+def test_a_callback_can_close_its_executor(memory_cloud, caplog, cue):
+    def on_event(event):
+        if cue in event.details.values():
+            executor.cleanup()
+        kinds.append(event.kind)
+
+    kinds = []
+    with BriqExecutor(client=memory_cloud.client(), on_event=on_event) as executor:
+        executor("echo 1")
+        wait_until(lambda: cue == "poisoned" or executor.lifecycle == "destroyed")
+    assert kinds == ["state", "action", "state", "state"] and "on_event" not in caplog.text
+
+
+@pytest.mark.anyio
+async def test_an_async_callback_can_close_its_executor(memory_cloud, caplog):
+    async def on_event(event):
+        if event.kind == "action":
+            await executor.aclose()
+        kinds.append(event.kind)
+
+    kinds = []
+    async with AsyncBriqExecutor(client=memory_cloud.client(), on_event=on_event) as executor:
+        await executor.execute("echo 1")
+        await until(lambda: executor.lifecycle == "destroyed")
+    assert kinds == ["state", "action", "state", "state"] and "on_event" not in caplog.text
+
+
+def test_an_action_that_ends_after_its_sandbox_is_still_told(memory_cloud):
+    async def close(x):
+        executor.cleanup()
+        wait_until(lambda: executor.lifecycle == "destroyed")  # It holds up the loop, and so the action's end.
+
+    trail = []
+    with BriqExecutor(client=memory_cloud.client(), host_tools=["note"], on_event=trail.append) as executor:
+        executor.send_tools({"note": Host(close)})
+        with pytest.raises(ExecutorUnusable):
+            executor("call 1")
+    assert facts(trail, "action") == [("action", {"code": "call 1", "outcome": "cancelled"})]
 
 
 @pytest.mark.anyio

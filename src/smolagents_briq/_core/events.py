@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import inspect
 import queue
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from .._concurrency.threads import start_thread
 from .._telemetry import logger
 
 _MAX_BACKLOG = 100_000  # The code decides how many connections there are, so a slow callback needs a bound.
+_delivering: contextvars.ContextVar[EventQueue | None] = contextvars.ContextVar("delivering", default=None)
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,14 @@ class EventQueue:
 
     def __init__(self) -> None:
         self.callbacks: list[OnEvent] = []
-        self.closed: futures.Future[None] = futures.Future()  # done once the event loop is no longer needed
+        self.delivery: futures.Future[None] | None = None  # from `open` on; done after the last event
         self._backlog: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._thread: futures.Future[None] | None = None
         self._has_failed = False
         self._has_dropped = False
+
+    @property
+    def is_called_by_callback(self) -> bool:
+        return _delivering.get() is self
 
     def subscribe(self, callback: OnEvent | None) -> None:
         """Add a user's `on_event`, before `open`."""
@@ -62,7 +66,7 @@ class EventQueue:
 
     def open(self) -> None:
         if self.callbacks:
-            self._thread = start_thread(self._deliver, anyio.lowlevel.current_token())
+            self.delivery = start_thread(self._deliver, anyio.lowlevel.current_token())
 
     def put(self, event: Event) -> None:
         """Any thread may call this."""
@@ -76,12 +80,11 @@ class EventQueue:
     def close(self, seconds: float) -> None:
         """Block for up to that long while the backlog is delivered. What is left of it still follows."""
         self._backlog.put(None)
-        if self._thread and seconds and not futures.wait([self._thread], seconds).done:
+        if self.delivery and seconds and not futures.wait([self.delivery], seconds).done:
             logger.warning("on_event is slow, and is still being given the events of a closed executor")
-        with suppress(futures.InvalidStateError):  # It was closed before.
-            self.closed.set_result(None)
 
     def _deliver(self, token: anyio.lowlevel.EventLoopToken) -> None:
+        _delivering.set(self)
         while event := self._backlog.get():
             for callback in self.callbacks:
                 try:

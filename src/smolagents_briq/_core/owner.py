@@ -51,7 +51,7 @@ class SandboxOwner:
         self.recorder = Recorder(sandbox, secrets)
         self.machine = StateMachine(recover, self._on_move)
         self.tasks = TaskRunner()
-        self._provisioner = Provisioner(sandbox, self.machine, self.recorder, limits)
+        self._provisioner = Provisioner(sandbox, self.machine, self.tasks, self.recorder, limits)
         self.session = Session(
             sandbox,
             self.machine,
@@ -144,7 +144,9 @@ class SandboxOwner:
         """Cancel every call and start the destroy, which nothing can then stop. The future gives its outcome."""
         self.machine.report(Event.CLOSED, ExecutorUnusable("It was closed."))
         self.tasks.close()
-        return self._provisioner.begin_destroy()
+        # The last events have to wait for the callback and for the running call, so those must not wait for them.
+        holds_up_events = self.recorder.events.is_called_by_callback or self._is_called_by_own_turn()
+        return self._provisioner.begin_destroy(waits_for_events=not holds_up_events)
 
     async def close(self, *, shield: bool = False) -> None:
         if not self._is_inherited():
@@ -167,16 +169,16 @@ class SandboxOwner:
         destroyed.result()
 
     def close_from_thread(self) -> None:
-        if self._is_inherited() or self.machine.state is Lifecycle.DESTROYED:
+        if self._is_inherited():
             return
-        if not self._is_called_by_own_turn():
+        if self.machine.state is not Lifecycle.DESTROYED and not self._is_called_by_own_turn():
             self._refuse_on_loop()
         destroyed = self.begin_close()
         if not self._is_on_loop():  # An async host tool may close its executor, but must not block the loop.
             destroyed.result()
 
     def on_executor_collected(self) -> None:
-        if self._is_inherited():
+        if self._is_inherited() or self._provisioner.is_closing:
             return
         self.tasks.close()
         self.recorder.events.close(0)

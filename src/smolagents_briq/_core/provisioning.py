@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import anyio
 
 from .._backends.protocol import Sandbox
+from .._concurrency.tasks import TaskRunner
 from .._concurrency.threads import call_into, start_thread, wait
 from .._errors import ExecutorError, SetupError
 from .._limits import Limits
@@ -23,6 +24,7 @@ from .lifecycle import Event, Lifecycle, StateMachine
 from .recorder import Recorder
 
 _DELIVERY_SECONDS = 5.0  # how long closing waits for `on_event` to be given the last events
+_UNWIND_SECONDS = 1.0  # and before that, for the calls that it has cut off, which are recorded as they end
 
 
 class Dependent(Protocol):
@@ -40,21 +42,30 @@ class Provisioner:
     thread instead, which watches the destroy for `cleanup_timeout`.
     """
 
-    def __init__(self, sandbox: Sandbox, machine: StateMachine, recorder: Recorder, limits: Limits) -> None:
+    def __init__(
+        self, sandbox: Sandbox, machine: StateMachine, tasks: TaskRunner, recorder: Recorder, limits: Limits
+    ) -> None:
         self._sandbox = sandbox
         self._machine = machine
+        self._tasks = tasks
         self._recorder = recorder
         self._limits = limits
         self._abandoned = threading.Event()
         self._creating: Future[None] | None = None
         self._destroying: Future[None] | None = None
         self._watching: Future[None] | None = None
+        self._delivering: Future[None] | None = None
         self._dependents: list[Dependent] = []
         self._lock = threading.RLock()
 
     @property
     def is_creating(self) -> bool:
         return self._creating is not None and not self._creating.done()
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether a destroy, or the delivery of its events, is under way."""
+        return any(step and not step.done() for step in (self._watching, self._delivering))
 
     async def create(self) -> None:
         timeout = self._limits.create_timeout
@@ -79,7 +90,7 @@ class Provisioner:
             living = [each for each in self._dependents if each.machine.state is not Lifecycle.DESTROYED]
             self._dependents = [*living, dependent]
 
-    def begin_destroy(self) -> Future[None]:
+    def begin_destroy(self, *, waits_for_events: bool) -> Future[None]:
         """Start a destroy, unless one is under way or has succeeded. Any thread may call this.
 
         The future has the backend's outcome, or our own error if that does not come within `cleanup_timeout`.
@@ -90,7 +101,9 @@ class Provisioner:
                 self._destroying, self._watching = _start_or_call(self._destroy, daemon=True), None
             if self._watching is None or _has_failed(self._watching):
                 self._watching = _start_or_call(self._watch, self._destroying, daemon=False)
-            return self._watching
+                if self._recorder.events.delivery:
+                    self._delivering = _start_or_call(self._deliver_last_events, self._watching, daemon=False)
+            return self._delivering if self._delivering and waits_for_events else self._watching
 
     def _destroy(self) -> None:
         with self._recorder.span("cleanup"):
@@ -113,14 +126,19 @@ class Provisioner:
     def _watch(self, destroying: Future[None]) -> None:
         timeout = self._limits.cleanup_timeout
         if futures.wait([destroying], min(timeout, threading.TIMEOUT_MAX)).done:
-            destroying.result()
-            return self._recorder.events.close(_DELIVERY_SECONDS)
+            return destroying.result()
         error = ExecutorError(
             f"Sandbox {self._sandbox.label} was not destroyed in {timeout:g} s (cleanup_timeout), "
             "and may still exist. Close the executor again, or destroy it by hand."
         )
         logger.error("%s", error)
         raise error
+
+    def _deliver_last_events(self, watching: Future[None]) -> None:
+        watching.result()
+        if self._tasks.loop and not self._tasks.loop.has_stopped:
+            futures.wait([self._tasks.finished], _UNWIND_SECONDS)
+        self._recorder.events.close(_DELIVERY_SECONDS)
 
 
 def _has_failed(future: Future[None]) -> bool:

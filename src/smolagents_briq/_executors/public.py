@@ -110,7 +110,9 @@ class BriqExecutor(BlockingExecutor):
     def cleanup(self) -> None:
         """Destroy the sandbox. Raises as `AsyncBriqExecutor.aclose` does, and can be retried."""
         super().cleanup()
-        loop = self._owner.tasks.loop
+        loop, delivery = self._owner.tasks.loop, self._owner.recorder.events.delivery
+        if delivery and not delivery.done():  # The loop stays for a slow `on_event`, which may be our caller.
+            return
         if loop and not (loop.is_current or loop.is_inherited):
             futures.wait([self._loop_thread], _JOIN_SECONDS)
 
@@ -139,5 +141,5 @@ async def _serve(start: Call[None], owner: SandboxOwner) -> None:
     await start.run()
     if owner.tasks.loop:
         await wait(owner.tasks.finished)
-        if owner.recorder.events.callbacks:  # An async one runs on this loop.
-            await wait(owner.recorder.events.closed)
+        if delivery := owner.recorder.events.delivery:  # An async `on_event` runs on this loop.
+            await wait(delivery)

@@ -86,9 +86,8 @@ class ExecutorPool:
         if self._tasks.loop is not None:
             raise ExecutorUnusable("This pool has been opened before. Make a new one.")
         self._tasks.open()
-        self._tasks.finished.add_done_callback(
-            lambda _: self._ledger.close(_not_open)
-        )  # if all tasks are cancelled
+        # The pool's task can also end without `__aexit__`, when all of the loop's tasks are cancelled.
+        self._tasks.finished.add_done_callback(lambda _: self._ledger.close(_not_open))
         self._context = contextvars.copy_context()  # a start belongs to no one caller
         self._top_up()
         return self
