@@ -1,13 +1,15 @@
 """Managed agents and interpreter tools in `host_tools`, whose code must never run in this process."""
 
+import gc
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from smolagents import LocalPythonExecutor, PythonInterpreterTool, ToolCallingAgent
+from smolagents import ActionStep, LocalPythonExecutor, PythonInterpreterTool, ToolCallingAgent
 
-from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, Lifecycle
-from support.fake_briq import BriqError, forbidden, garbled
+from smolagents_briq import AsyncBriqExecutor, BriqExecutor, CodeError, ExecutorUnusable, Lifecycle
+from support.fake_briq import BriqError, Held, forbidden, garbled
 from support.helpers import PATIENCE, agent_for, local_backend, wait_until
 from support.models import CallsTools, StuckModel
 
@@ -75,6 +77,46 @@ def test_executors_that_share_an_agent_take_turns_and_share_no_sandbox(memory_cl
         assert one.result().output.endswith("1") and two.result().output.endswith("2")
         ran = sorted(machine.ran for machine in memory_cloud.machines.values())
     assert ran == [["answer 1"], ["answer 2"], ["call 1"], ["call 2"]]
+
+
+def test_what_one_executor_gives_an_agent_reaches_no_other(unisolated):
+    helper = helper_for(*["final_answer([own, globals().get('given')])"] * 3)
+    helper.state["own"] = 1
+    with BriqExecutor(backend=unisolated(), host_tools=[helper]) as first:
+        first.send_tools({"helper": helper})
+        assert "[1, 2]" in first("helper('Look.', additional_args={'given': 2})").output
+        with BriqExecutor(backend=unisolated(), host_tools=[helper]) as second:
+            second.send_tools({"helper": helper})
+            assert "[1, None]" in second("helper('Look.')").output
+        assert "[1, 2]" in first("helper('Look.')").output
+        with pytest.raises(CodeError, match=r"TypeError: helper\(\) is missing .*: task"):
+            first("helper()")
+    assert helper.state == {"own": 1}
+
+
+def test_an_agent_that_is_cut_off_is_put_back_before_closing_returns(memory_cloud):
+    helper = helper_for("spin")
+    helper.step_callbacks.register(ActionStep, lambda step: time.sleep(0.1))  # It is slow to unwind.
+    with ThreadPoolExecutor() as threads:
+        with BriqExecutor(client=memory_cloud.client(), host_tools=["note"]) as executor:
+            executor.send_tools({"note": helper})
+            calling = threads.submit(executor, "call 1")
+            wait_until(lambda: any(machine.spinning.is_set() for machine in memory_cloud.machines.values()))
+        assert type(helper.python_executor) is LocalPythonExecutor and "run" not in vars(helper)
+    assert isinstance(calling.exception(), ExecutorUnusable)
+
+
+def test_a_sandbox_that_is_given_up_is_not_taken_for_forgotten(memory_cloud, recwarn):
+    events = []
+    with BriqExecutor(client=memory_cloud.client(), host_tools=["note"], on_event=events.append) as executor:
+        executor.send_tools({"note": helper_for()})
+        memory_cloud.inject("destroy", held := Held())
+        executor.send_tools({"note": helper_for()})
+        assert held.arrived.wait(PATIENCE)
+        gc.collect()
+        held.released.set()
+    assert sum(event.details.get("new") == "destroyed" for event in events) == 3
+    assert not [warning for warning in recwarn if "never closed" in str(warning.message)]
 
 
 def test_a_sandbox_is_replaced_when_lost_and_given_up_with_its_agent(memory_cloud):

@@ -105,6 +105,24 @@ def test_a_tool_calling_agent_can_lead_and_its_calls_of_one_agent_take_turns(mem
     assert lengths == [1, 2, 1, 2]
 
 
+def test_a_summary_is_of_its_own_run_when_an_agent_is_called_twice_at_once(memory_cloud):
+    def write_late(summary_mode=False):
+        if summary_mode:
+            second_run.wait(0.1)  # It must not come.
+        return write(summary_mode)
+
+    second_run = threading.Event()
+    coder = agent_for(None, "answer 1", "answer 2", name="coder", description=".", provide_run_summary=True)
+    coder.step_callbacks.register(ActionStep, lambda step: coder.model.calls == 2 and second_run.set())
+    write, coder.write_memory_to_messages = coder.write_memory_to_messages, write_late
+    model = CallsTools(("coder", {"task": "[one]"}), ("coder", {"task": "[two]"}))
+    leader = ToolCallingAgent([], model, managed_agents=[coder], verbosity_level=-1)
+    with sandboxed(leader, client=memory_cloud.client()):
+        leader.run("Delegate.")
+    report = leader.memory.steps[1].observations
+    assert "[one]" in report and "[two]" in report and "execute_tool_call" not in vars(leader)
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 async def test_a_teams_sandboxes_start_together(memory_cloud, is_async):
     helpers = [agent_for(None, name=name, description=".") for name in "ab"]

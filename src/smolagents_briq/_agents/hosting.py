@@ -6,8 +6,8 @@ keeps its own variables and files for it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import anyio
@@ -69,6 +69,10 @@ class _HostedAgent(_Hosted):
     kind = "a managed agent"
     inputs = _AGENT_INPUTS  # An agent has none until a manager gives it some.
 
+    def __init__(self, agent: MultiStepAgent, host: SandboxOwner, backend: Backend) -> None:
+        super().__init__(agent, host, backend)
+        self._given: dict[MultiStepAgent, dict[str, Any]] = {}  # what our calls have put in each one's `state`
+
     async def prepare(self) -> None:
         await self._start_for(places_on_host(called_directly(self._tool)))
 
@@ -80,14 +84,33 @@ class _HostedAgent(_Hosted):
                 executors = await self._start_for(places)
                 team = until_ended.enter_context(Team(agents, places))
                 team.move_in([executor.blocking for executor in executors])
+                for agent in agents:
+                    until_ended.enter_context(self._own_state(agent))
 
         if additional_args is not None:
             others["additional_args"] = additional_args
         run = Run(self._tool, agents)  # Unlike a plain thread, a run can be stopped.
         await run.start(lambda: self._tool(task=task, **others), prepare=move_in, queues=True)
-        return await run.result()
+        try:
+            return await run.result()
+        except BaseException:
+            await run.finish()  # so that the agent is put back by the time that the executor is closed
+            raise
 
     __call__ = forward
+
+    @contextmanager
+    def _own_state(self, agent: MultiStepAgent) -> Iterator[None]:
+        """smolagents keeps `additional_args` in the agent, from where they would reach other executors' code."""
+        shared = agent.state
+        agent.state = shared | self._given.get(agent, {})
+        try:
+            yield
+        finally:
+            state, agent.state = agent.state, shared
+            self._given[agent] = {
+                name: value for name, value in state.items() if name not in shared or shared[name] is not value
+            }
 
     async def _start_for(self, places: list[Place]) -> list[AsyncBriqExecutor]:
         return await self._start({place: place.arguments(self._host.session.limits) for place in places})

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
-from smolagents import MultiStepAgent
+from smolagents import MultiStepAgent, ToolCallingAgent
 
 from .._errors import ExecutorUnusable
 from .._executors.blocking import BlockingExecutor
@@ -35,6 +35,7 @@ class Team:
         self._places = places
         self._undo = ExitStack()
         self._runs: list[Run | None] = []  # those under way; None for one that `run_agent` did not start
+        self._turns = {agent: threading.RLock() for agent in agents[1:]}
         self._has_left = False
 
     def __enter__(self) -> Self:
@@ -68,6 +69,8 @@ class Team:
                 self._replace(agent.tools, place.tool, interpreter_on(executor, agent.tools[place.tool]))
         for agent in self._agents:
             self._replace(vars(agent), "run", self._tracked(agent))
+            if isinstance(agent, ToolCallingAgent):
+                self._replace(vars(agent), "execute_tool_call", self._taking_turns(agent))
 
     def _replace(self, namespace: dict[str, Any], name: str, value: object) -> None:
         if name in namespace:
@@ -76,14 +79,22 @@ class Team:
             self._undo.callback(namespace.pop, name, None)
         namespace[name] = value
 
+    def _taking_turns(self, caller: ToolCallingAgent) -> Callable[..., Any]:
+        """It makes its calls in threads, and two calls of one agent would share that agent's memory."""
+        execute = caller.execute_tool_call
+
+        def execute_in_turn(tool_name: str, arguments: Any) -> Any:
+            with self._turns.get(caller.managed_agents.get(tool_name), nullcontext()):
+                return execute(tool_name, arguments)
+
+        return execute_in_turn
+
     def _tracked(self, agent: MultiStepAgent) -> Callable[..., Any]:
         run = agent.run
-        # A ToolCallingAgent makes its calls in threads, and two runs of one agent would share its memory.
-        turn = nullcontext() if agent is self._agents[0] else threading.RLock()
 
         @functools.wraps(run)
         def tracked_run(*args: Any, **kwargs: Any) -> Any:
-            with turn, self._running():
+            with self._running():
                 if places_on_host(called_directly(agent)):
                     raise RuntimeError(
                         "An agent, an executor or a PythonInterpreterTool was added inside the `sandboxed` block, "

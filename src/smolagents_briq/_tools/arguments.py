@@ -37,7 +37,8 @@ def _bind(
     from .schemas import find_fault  # jsonschema is slow to import, and many programs have no host tool.
 
     inputs = tool.inputs
-    order = [each for each in inspect.signature(tool.forward).parameters if each in inputs] or list(inputs)
+    parameters = [each for each in inspect.signature(tool.forward).parameters.values() if each.name in inputs]
+    order = [each.name for each in parameters] or list(inputs)
     if len(args) > len(order):
         raise TypeError(f"{name}() takes {len(order)} arguments ({', '.join(order)}), not {len(args)}")
     arguments = dict(zip(order, args, strict=False))
@@ -47,6 +48,8 @@ def _bind(
         if key in arguments:
             raise TypeError(f"{name}() got two values for {key!r}")
         arguments[key] = value
+    if missing := [each.name for each in parameters if each.default is each.empty and each.name not in arguments]:
+        raise TypeError(f"{name}() is missing {len(missing)} required argument(s): {', '.join(missing)}")
     hints = _type_hints(tool)
     for key, value in arguments.items():
         # smolagents calls any class that it does not know an "object", so only the hint can say that it is a dict.
