@@ -12,13 +12,14 @@ import psutil
 import pytest
 
 from smolagents_briq import BriqExecutor, CodeError, LocalBackend, SetupError, _cli
-from support.helpers import require_bubblewrap, run_as_nobody
+from support.helpers import is_forked, require_bubblewrap, run_as_nobody
 
 
-@pytest.fixture(scope="module")
-def jail():
+@pytest.fixture(scope="module", params=[None, []], ids=["cold", "forked"])
+def jail(request):
     require_bubblewrap()
-    with BriqExecutor(backend=LocalBackend(memory_mb=400), recover=True) as executor:
+    with BriqExecutor(backend=LocalBackend(memory_mb=400, preload=request.param), recover=True) as executor:
+        assert is_forked(executor) == (request.param is not None)
         executor("import os")
         yield executor
 

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
+import gc
 import os
 import select
 import socket
@@ -23,10 +24,19 @@ import pytest
 from smolagents_briq import BriqExecutor, LocalBackend, SetupError
 from smolagents_briq._backends.local.isolation.landlock.isolation import Landlock
 from support.fake_briq import COVERAGE
-from support.helpers import PATIENCE, ROOT, landlock_abi, readable_by_all, require_bubblewrap, require_isolation
+from support.helpers import (
+    PATIENCE,
+    ROOT,
+    is_forked,
+    landlock_abi,
+    readable_by_all,
+    require_bubblewrap,
+    require_isolation,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="both isolations are a part of Linux")
 
+FORKED = ["forked-bubblewrap"]
 WITHOUT_NAMESPACES = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns"]
 SECRET = uuid.uuid4().hex
 PRELUDE = """
@@ -48,8 +58,12 @@ def error_of(attempt):
 
 @contextlib.contextmanager
 def start(kind, **options):
-    """`kind` is "bubblewrap", or "landlock-N" for Landlock with no feature newer than ABI N."""
-    isolation, _, abi = kind.partition("-")
+    """`kind` is "bubblewrap", or "landlock-N" for Landlock with no feature newer than ABI N.
+
+    After "forked-", the sandbox is a fork of a template.
+    """
+    isolation, _, abi = kind.removeprefix("forked-").partition("-")
+    preload = [] if kind.startswith("forked-") else None
     require_isolation(isolation)
     with pytest.MonkeyPatch.context() as patch:
         if abi:
@@ -58,8 +72,9 @@ def start(kind, **options):
             patch.setattr("landlockpy.abi_version", lambda: int(abi))
         if COVERAGE and abi in ("2", "9"):
             patch.setattr(Landlock, "command", measured(Landlock.command))
-        executor = BriqExecutor(backend=LocalBackend(isolation=isolation, **options))
+        executor = BriqExecutor(backend=LocalBackend(isolation=isolation, preload=preload, **options))
     with executor:
+        assert preload is None or is_forked(executor)
         executor(PRELUDE)
         yield executor
 
@@ -77,7 +92,7 @@ def measured(make_command):
 
 # The ABIs that are left out add nothing to the rules, but for the newest, which is "landlock" itself.
 @pytest.fixture(
-    scope="module", params=["bubblewrap", "landlock", *(f"landlock-{abi}" for abi in (2, 3, 4, 5, 6, 9))]
+    scope="module", params=["bubblewrap", "landlock", *FORKED, *(f"landlock-{abi}" for abi in (2, 3, 4, 5, 6, 9))]
 )
 def jail(request, data):
     with start(request.param, mounts={"data": data}, memory_mb=512, secret_env={"KEY": SECRET}) as executor:
@@ -332,7 +347,7 @@ def test_no_socket_of_the_hosts_can_be_reached(jail, short_folder):
         assert reached() == set()
 
 
-@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2"])
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2", *FORKED])
 def test_the_network_opens_all_but_the_named_sockets(kind, short_folder):
     with start(kind, network=True) as online, host_sockets(short_folder) as (addresses, reached):
         succeeding(online, CONNECTIONS, **addresses)
@@ -340,7 +355,7 @@ def test_the_network_opens_all_but_the_named_sockets(kind, short_folder):
         online("server = socket.create_server(('127.0.0.1', 0)); socket.create_connection(server.getsockname())")
 
 
-@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2"])
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", "landlock-2", *FORKED])
 def test_the_way_to_the_proxy_leads_nowhere_else(kind, short_folder):
     with start(kind, network=["example.invalid"]) as executor, host_sockets(short_folder) as (addresses, reached):
         code = """
@@ -359,7 +374,7 @@ def test_the_way_to_the_proxy_leads_nowhere_else(kind, short_folder):
         """
         succeeding(executor, CONNECTIONS + again, **addresses)
         assert reached() == set()
-        if kind != "bubblewrap":  # There, a listener is in a network of its own.
+        if "bubblewrap" not in kind:  # There, a listener is in a network of its own.
             assert (
                 succeeding(
                     executor, "used().listen()\nsocket.socket().listen()\nsocket.socket().bind(('127.0.0.1', 0))"
@@ -489,7 +504,7 @@ def test_linux_binds_no_abstract_name_for_it(jail):
 
 def test_its_own_datagram_and_packet_sockets_work(jail, request):
     kind = request.node.callspec.params["jail"]
-    if kind != "bubblewrap" and int(kind.partition("-")[2] or landlock_abi()) < 9:
+    if "bubblewrap" not in kind and int(kind.partition("landlock-")[2] or landlock_abi()) < 9:
         assert errors(jail, "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)") == [errno.EACCES]
         return
     code = """
@@ -586,7 +601,7 @@ def test_whatever_asks_about_the_machine_gets_an_answer(jail):
     assert errno.EACCES not in errors(jail, "\n".join(f"open('/sys/fs/cgroup/{name}').read()" for name in names))
 
 
-@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock", *FORKED])
 def test_nothing_outlives_the_executor(kind):
     before = set(psutil.Process().children(recursive=True))
     with start(kind) as executor:
@@ -595,6 +610,8 @@ def test_nothing_outlives_the_executor(kind):
         ).output
         family = set(psutil.Process().children(recursive=True)) - before
         assert "sleep" in [each.name() for each in family]
+    del executor
+    gc.collect()  # A template ends with its backend.
     assert psutil.wait_procs(family, PATIENCE)[1] == [] and not os.path.exists(home)
 
 

@@ -19,6 +19,7 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from ..protocol import Sandbox
+    from .template.template import Template
 
 
 class LocalBackend:
@@ -78,6 +79,11 @@ class LocalBackend:
         hosts = _check_network(network, isolation, [*plain, *held])
         _check_secrets(secrets, hosts)
         self._preload = None if preload is None else _check_preload(preload)
+        self._template: Template | None = None
+        if preload is not None and os.name == "posix":
+            from .template import template  # POSIX only
+
+            self._template = template.Template(list(self._secret_env.values()))
         self._settings = Settings(
             python=sys.executable if python is None else os.fspath(python),
             isolation=isolation,
@@ -128,7 +134,7 @@ class LocalBackend:
             raise SetupError("LocalBackend needs Linux or macOS. On Windows, use briq or WSL 2.")
         from .sandbox import LocalSandbox  # POSIX only
 
-        return LocalSandbox(self._settings)
+        return LocalSandbox(self._settings, self._template)
 
 
 def _check_preload(preload: object) -> list[str]:

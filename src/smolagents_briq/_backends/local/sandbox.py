@@ -30,6 +30,7 @@ from .packages.view import PackageView
 from .process import GuestProcess, spawn
 from .proxy.gateway import Gateway
 from .settings import Settings
+from .template.template import Template
 
 _OFFLINE_HINT = (
     "The code's sandbox may not be able to reach the package index. Use LocalBackend(install_network=True), or "
@@ -50,7 +51,7 @@ class LocalSandbox:
 
     poll_interval = 0.05
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, template: Template | None) -> None:
         self.handle: LocalHandle | None = None
         self.may_exist = False
         self.label = f"local-{uuid.uuid4().hex[:12]}"
@@ -59,6 +60,7 @@ class LocalSandbox:
         # This interpreter has them as our dependencies, and checking would be a tenth of a start.
         self.requirements: tuple[str, ...] = () if settings.python == sys.executable else KERNEL_REQUIREMENTS
         self._settings = settings
+        self._template = template
         self._isolation: Isolation
         self._process: GuestProcess | None = None
         self._transport: StreamTransport | None = None
@@ -68,6 +70,7 @@ class LocalSandbox:
         self._may_code_run = False
 
     def create(self, timeout: float, abandoned: threading.Event) -> None:
+        template, self._template = self._template, None  # It is to end with its backend, which we may outlive.
         interpreter = find_interpreter(self._settings.python)
         self._isolation = choose_isolation(self._settings.isolation)
         plan = self._plan_supervisor(interpreter)
@@ -82,7 +85,8 @@ class LocalSandbox:
         ours, theirs = socket.socketpair()
         self._transport = StreamTransport(ours)
         with theirs, ExitStack() as files:
-            self._process = spawn(self._isolation.command(plan, files), theirs)
+            fork = template and template.fork(self._isolation, plan, theirs, timeout, abandoned)
+            self._process = fork or spawn(self._isolation.command(plan, files), theirs)
         self._caps = Caps(self._process, self._settings, self._transport.close)
         self.handle = LocalHandle(self.label, self._isolation.name)
 

@@ -8,6 +8,7 @@ import socket
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from ...._concurrency.forks import close_in_forked_children
 from ..isolation.bubblewrap import Bubblewrap
 from ..isolation.plan import PROXY_PORT, Plan, descriptor_with
 from ..process import spawn
@@ -23,10 +24,15 @@ def prepare(
     """What `_guest/template/namespaces.py` needs: its order, and descriptors that last until `files` is closed."""
     from seccompy import syscall_nr  # It is installed only on Linux.
 
-    pid = _hold_namespaces(isolation, plan, template_namespace, files)
-    # Those that the sandbox shares with the host, the fork has to leave alone.
-    kinds = [kind for kind in _KINDS if _is_new(pid, kind)]
-    descriptors = {kind: files.enter_context(open(f"/proc/{pid}/ns/{kind}")).fileno() for kind in ("user", *kinds)}  # noqa: SIM115
+    ours, theirs = socket.socketpair()
+    close_in_forked_children(ours)
+    with ours, theirs:  # Closing ours ends the placeholder, and then only the descriptors keep the namespaces.
+        pid = _start_placeholder(isolation, plan, template_namespace, ours, theirs, files)
+        kinds = [kind for kind in _KINDS if _is_new(pid, kind)]  # The fork is in the others already.
+        descriptors = {}
+        for kind in ("user", *kinds):
+            descriptors[kind] = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+            files.callback(os.close, descriptors[kind])
     if plan.proxy:
         descriptors["proxy"] = plan.proxy.fileno()
     order = {
@@ -40,18 +46,23 @@ def prepare(
     return order, descriptors
 
 
-def _hold_namespaces(isolation: Bubblewrap, plan: Plan, template_namespace: int, files: ExitStack) -> int:
+def _start_placeholder(
+    isolation: Bubblewrap,
+    plan: Plan,
+    template_namespace: int,
+    ours: socket.socket,
+    theirs: socket.socket,
+    files: ExitStack,
+) -> int:
     """Start a placeholder where the supervisor would be, and return its id once bubblewrap has finished."""
     info = descriptor_with(b"", files)
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    with theirs:
         placeholder = spawn(isolation.placeholder_command(plan, template_namespace, info, files), theirs)
-        files.callback(placeholder.end, _SET_UP_SECONDS)
-        connection = files.enter_context(ours.dup())
-    connection.settimeout(_SET_UP_SECONDS)
+    files.callback(placeholder.end, _SET_UP_SECONDS)
+    ours.settimeout(_SET_UP_SECONDS)
     with suppress(OSError):
-        connection.send(b"!")
-        if connection.recv(1):
+        ours.send(b"!")
+        if ours.recv(1):
             pid: int = json.loads(os.pread(info, 4096, 0))["child-pid"]
             return pid
     placeholder.wait(1)
