@@ -23,7 +23,7 @@ def helper_for(*actions, name="helper", **options):
 def test_no_code_reads_a_private_file_at_any_depth(tmp_path):
     private = tmp_path / "private"
     private.write_text("private")
-    peek = f"import os\nseen = '[sees %s]' % os.path.exists({str(private)!r})"
+    peek = f"import os\nseen = '[sees %s]' % (os.system('grep -qs private {private}') == 0)"
     coder = helper_for(f"{peek}\nfinal_answer(seen)", name="coder", additional_authorized_imports=["os"])
     interpreter = PythonInterpreterTool(authorized_imports=["os"])
     calls = CallsTools(("python_interpreter", {"code": f"{peek}\nseen"}), ("coder", {"task": "Look."}))
