@@ -192,6 +192,13 @@ class Modules:
             self._dull.add(id(kind))
         return name
 
+    def is_list_of_names(self, container: Any) -> bool:
+        """A copy does for a class's private list of names, which pandas puts in the state of every table."""
+        if type(container) is not list:
+            return False
+        keys = self.held[id(container)].keys
+        return len(keys) > 1 and keys[-1].startswith("_") and all(type(each) is str for each in container)
+
     def containers(self) -> Iterator[Any]:
         """What modules hold that pickle would copy without asking."""
         yield from (place.value for place in self.held.values() if type(place.value) in _COPIED)

@@ -73,8 +73,9 @@ class Writer:
         self.on_record: Callable[[str], object] = lambda label: None
         self._header, self._records, self._context = header, records, context
         self._limit, self._secrets = limit, secrets
-        self._containers = list(context.modules.containers())
-        self._is_careful = not context.variables.isdisjoint(map(id, self._containers))
+        containers = list(context.modules.containers())
+        self._is_careful = not context.variables.isdisjoint(map(id, containers))
+        self._containers = [each for each in containers if not context.modules.is_list_of_names(each)]
         self._deep: set[str] = set()
         self._detached: dict[str, str] = {}
 
