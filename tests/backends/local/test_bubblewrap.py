@@ -98,10 +98,12 @@ def test_each_writable_folder_has_a_size(jail, folder):
     jail(f"os.remove('{folder}/fill')")
 
 
-def test_processes_are_capped_for_a_user_who_is_not_root():
-    script = """
+@pytest.mark.parametrize("preload", [None, []])
+def test_processes_are_capped_for_a_user_who_is_not_root(preload):
+    script = f"""
         from smolagents_briq import BriqExecutor, LocalBackend
-        with BriqExecutor(backend=LocalBackend()) as executor:
+        with BriqExecutor(backend=LocalBackend(preload={preload})) as executor:
+            assert ("template" in executor("open('/proc/self/cmdline').read()").output) == {preload is not None}
             executor('''import subprocess
         children = []
         try:

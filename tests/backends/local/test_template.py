@@ -2,9 +2,7 @@
 
 import gc
 import logging
-import os
 import pickle
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,14 +12,13 @@ import pytest
 from smolagents_briq import BriqExecutor, CodeError, ExecutorError, KernelDied, Limits, LocalBackend, SetupError
 from smolagents_briq._backends.local.template import template
 from support.fake_briq import COVERAGE
-from support.helpers import is_forked, require_isolation, run_script, start_script, wait_until
+from support.helpers import ROOT, is_forked, require_bubblewrap, run_script, save_coverage, start_script, wait_until
 from support.web import Site
 from support.wheels import make_wheel
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="both isolations are a part of Linux")
-
 LIBRARY = """
-import numpy, os, pathlib, random, signal, tempfile
+import __main__, numpy, os, pathlib, random, signal, tempfile
+assert __main__.__file__
 own, chosen = random.Random(), random.Random(1)
 own_numpy, chosen_numpy = numpy.random.default_rng(), numpy.random.default_rng(1)
 notes, cache = [], pathlib.Path.home() / "cache"
@@ -55,14 +52,13 @@ facts = {
     "private": library.sees_private,
     "mounts": sorted({line.split()[1] for line in open("/proc/mounts")}),
 }
-final_answer(eval(repr(facts).replace(os.path.dirname(os.path.dirname(os.getcwd())) + "/sandbox", "/sandbox")))
+final_answer(facts)
 """
 
 
-@pytest.fixture(scope="module", params=["bubblewrap"])
-def isolation(request):
-    require_isolation(request.param)
-    return request.param
+@pytest.fixture(scope="module", autouse=True)
+def bubblewrap():
+    require_bubblewrap()
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +79,8 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def backend(isolation, site):
-    return LocalBackend(isolation=isolation, preload=["library"], env={"PRIVATE": str(site.parent / "private")})
+def backend(site):
+    return LocalBackend(preload=["library"], env={"PRIVATE": str(site.parent / "private")})
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +92,10 @@ def siblings(backend):
         yield first, second
 
 
-def marked(isolation, **options):
+def marked():
     """A backend, and a function that finds its template, by a variable that only this backend has."""
     mark = uuid.uuid4().hex
-    return LocalBackend(isolation=isolation, env={"MARK": mark}, **{"preload": [], **options}), finder(mark)
+    return LocalBackend(env={"MARK": mark}, preload=[]), finder(mark)
 
 
 def finder(mark):
@@ -134,7 +130,8 @@ def test_each_kernel_has_its_own_random_numbers_unless_their_seed_was_chosen(sib
 def test_siblings_cannot_see_signal_or_reach_each_other(siblings):
     first, second = siblings
     name = uuid.uuid4().hex
-    first(f"import os, socket, subprocess; child = subprocess.Popen(['sleep', '600.{int(name, 16) % 10**9}'])")
+    first("import os, socket, subprocess\nfor _ in range(30): os.system('')")  # The other has no id as high.
+    first("child = subprocess.Popen(['sleep', '600'])")
     first(
         f"(server := socket.socket(socket.AF_UNIX)).bind('\\0{name}'); server.listen(); open('{name}', 'w').close()"
     )
@@ -148,8 +145,10 @@ def test_siblings_cannot_see_signal_or_reach_each_other(siblings):
     ):
         with pytest.raises(CodeError, match=r"FileNotFound|Permission|ConnectionRefused"):
             second(attempt)
+    others = second("import psutil; final_answer([each.name() for each in psutil.process_iter()])").output
+    assert "sleep" not in others
     with pytest.raises(CodeError, match="ProcessLookupError"):
-        second(f"os.kill({number} + 0, 0) if not os.path.exists('/proc/{number}/task') else os.kill(2**22, 0)")
+        second(f"os.kill({number}, signal.SIGKILL)")
     assert first("child.poll()").output is None
     first("child.kill(); child.wait()")
 
@@ -175,10 +174,10 @@ def test_the_code_cannot_use_a_modules_handler_or_its_own_packages_against_its_s
     executor("os.remove(sysconfig.get_path('purelib') + '/packaging.py')")
 
 
-def test_the_template_is_out_of_reach_is_replaced_and_ends_with_its_backend(isolation):
-    backend, find = marked(isolation)
+def test_the_template_is_out_of_reach_is_replaced_and_ends_with_its_backend():
+    backend, find = marked()
     with BriqExecutor(backend=backend) as first:
-        (parent := find()[0]).environ()
+        parent = find()[0]
         for attempt in (f"os.kill({parent.pid}, 0)", f"open('/proc/{parent.pid}/environ').read()"):
             with pytest.raises(CodeError, match=r"ProcessLookup|FileNotFound|Permission"):
                 first(f"import os; {attempt}")
@@ -191,9 +190,9 @@ def test_the_template_is_out_of_reach_is_replaced_and_ends_with_its_backend(isol
     wait_until(lambda: not find())
 
 
-def test_an_idle_template_ends_and_a_copy_of_the_backend_has_its_own(isolation, monkeypatch):
+def test_an_idle_template_ends_and_a_copy_of_the_backend_has_its_own(monkeypatch):
     monkeypatch.setattr(template, "_IDLE_SECONDS", 1)
-    backend, find = marked(isolation)
+    backend, find = marked()
     BriqExecutor(backend=backend).cleanup()
     copy = pickle.loads(pickle.dumps(backend))
     wait_until(lambda: not find())
@@ -201,12 +200,12 @@ def test_an_idle_template_ends_and_a_copy_of_the_backend_has_its_own(isolation, 
 
 
 @pytest.mark.parametrize("preload", [[], ["stalled"]])
-def test_a_killed_host_leaves_no_template_even_while_it_imports(isolation, site, preload):
+def test_a_killed_host_leaves_no_template_even_while_it_imports(site, preload):
     find = finder(mark := uuid.uuid4().hex)
     script = f"""
         import sys, time; sys.path.append({str(site)!r})
         from smolagents_briq import BriqExecutor, LocalBackend
-        backend = LocalBackend(isolation={isolation!r}, preload={preload}, env={{"MARK": {mark!r}}})
+        backend = LocalBackend(preload={preload}, env={{"MARK": {mark!r}}})
         executor = BriqExecutor(backend=backend)
         time.sleep(600)
     """
@@ -218,20 +217,46 @@ def test_a_killed_host_leaves_no_template_even_while_it_imports(isolation, site,
     wait_until(lambda: not find())
 
 
-def test_an_import_that_hangs_meets_the_deadline(isolation, site):
+def test_the_interpreters_own_file_cannot_be_changed(siblings):
+    assert siblings[0]("import os; bool(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)").output == "True"
+
+
+def test_a_fork_that_cannot_isolate_itself_runs_nothing(monkeypatch, caplog):
+    def prepare(*arguments):
+        order, descriptors = plain_prepare(*arguments)
+        return order | {"filter": ""}, descriptors
+
+    caplog.set_level(logging.INFO)
+    plain_prepare = template.bubblewrap.prepare
+    monkeypatch.setattr(template.bubblewrap, "prepare", prepare)
+    with BriqExecutor(backend=LocalBackend(preload=[])) as executor:
+        assert not is_forked(executor) and "could not isolate itself" in caplog.text
+
+
+@pytest.mark.skipif(not COVERAGE, reason="it only brings out the coverage that an isolated template cannot save")
+def test_a_fork_can_be_measured(site):
+    (site / "coveragerc").write_text(
+        "[run]\nbranch = true\ndata_file = /sandbox/work/measured\ninclude = /smolagents-briq/*"
+    )
+    env = {"COVERAGE_PROCESS_START": str(site / "coveragerc"), "PRIVATE": "/nowhere"}
+    with BriqExecutor(backend=LocalBackend(preload=["library"], env=env)) as executor:
+        save_coverage(executor)
+        executor.download("measured", to=ROOT / f".coverage.{uuid.uuid4().hex}")
+        assert is_forked(executor)
+
+
+def test_an_import_that_hangs_meets_the_deadline(site):
     with pytest.raises(SetupError, match=r"preload were not ready|create_timeout"):
-        BriqExecutor(
-            backend=LocalBackend(isolation=isolation, preload=["stalled"]), limits=Limits(create_timeout=0.2)
-        )
+        BriqExecutor(backend=LocalBackend(preload=["stalled"]), limits=Limits(create_timeout=0.2))
 
 
-def test_folders_hosts_packages_and_caps_hold_in_a_fork(isolation, tmp_path, monkeypatch):
+def test_folders_hosts_packages_and_caps_hold_in_a_fork(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (data := tmp_path / "data").mkdir()
     (data / "page").write_text("text")
     with Site(data) as server:
         options = {"mounts": {"data": data}, "network": [f"127.0.0.1:{server.port}"], "install_network": True}
-        backend = LocalBackend(isolation=isolation, preload=[], cpu_seconds=1, disk_mb=8, **options)
+        backend = LocalBackend(preload=[], cpu_seconds=1, disk_mb=8, **options)
         BriqExecutor(backend=backend).cleanup()  # The next has another folder of packages than the template had.
         with BriqExecutor(backend=backend) as executor:
             executor.install_packages([make_wheel(tmp_path, "acme", "acme")])
@@ -245,9 +270,9 @@ def test_folders_hosts_packages_and_caps_hold_in_a_fork(isolation, tmp_path, mon
                 executor("while True: pass")
 
 
-def test_an_install_on_the_host_brings_a_new_template(isolation, site):
+def test_an_install_on_the_host_brings_a_new_template(site):
     (site / "changing.py").write_text("VERSION = 1")
-    backend = LocalBackend(isolation=isolation, preload=["changing"])
+    backend = LocalBackend(preload=["changing"])
     BriqExecutor(backend=backend).cleanup()
     (site / "changing.py").write_text("VERSION = 22")
     (site / "changing-22.dist-info").mkdir()
@@ -255,9 +280,9 @@ def test_an_install_on_the_host_brings_a_new_template(isolation, site):
         assert is_forked(executor) and executor("import changing; changing.VERSION").output == "22"
 
 
-def test_what_cannot_be_forked_is_imported_at_the_start_and_one_line_says_why(isolation, site, caplog):
+def test_what_cannot_be_forked_is_imported_at_the_start_and_one_line_says_why(site, caplog):
     caplog.set_level(logging.INFO)
-    backend = LocalBackend(isolation=isolation, preload=["threaded"])
+    backend = LocalBackend(preload=["threaded"])
     for _ in range(2):
         with BriqExecutor(backend=backend) as executor:
             assert executor("import sys; sys.modules['threaded'].worker.is_alive()").output == "True"
@@ -265,10 +290,10 @@ def test_what_cannot_be_forked_is_imported_at_the_start_and_one_line_says_why(is
     assert line.levelname == "INFO" and "a thread running" in line.message
 
 
-def test_no_template_runs_what_the_code_could_have_written(isolation, site, caplog):
+def test_no_template_runs_what_the_code_could_have_written(site, caplog):
     caplog.set_level(logging.INFO)
     for options in ({"workdir": site.parent}, {"mounts": {"data": site}, "env": {"PYTHONPATH": "/nowhere"}}):
-        with BriqExecutor(backend=LocalBackend(isolation=isolation, preload=[], **options)) as executor:
+        with BriqExecutor(backend=LocalBackend(preload=[], **options)) as executor:
             assert not is_forked(executor)
     assert "in the workdir" in caplog.text and "PYTHONPATH" in caplog.text
 
@@ -286,6 +311,6 @@ def test_whatever_forks_would_lose_or_share_is_found(tmp_path):
         kept = mmap.mmap(-1, 1), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), os.mkdir(sys.argv[1] + "/new")
         print(*leftovers.find(), sep="\\n")
     """
-    clean, *found = run_script(script, tmp_path, env=COVERAGE | {"OPENBLAS_NUM_THREADS": str(os.cpu_count())})[0].splitlines()  # fmt: skip
+    clean, *found = run_script(script, tmp_path, env=COVERAGE)[0].splitlines()  # fmt: skip
     assert clean == "[]"
     assert all(word in line for word, line in zip(["process", "thread", "open", "shared", "files", "TLS"], found, strict=True))  # fmt: skip

@@ -11,6 +11,8 @@ PRELOAD = "SMOLAGENTS_BRIQ_PRELOAD"  # This variable lists them, with spaces bet
 
 def import_all() -> None:
     """Exits, with a message that names the module, if one cannot be imported."""
+    main = vars(sys.modules["__main__"])
+    main["__file__"] = os.path.abspath("action.py")  # Without one, libraries such as DuckDB expect a person.
     for name in os.environ.get(PRELOAD, "").split():
         try:
             importlib.import_module(name)
@@ -19,3 +21,4 @@ def import_all() -> None:
                 f"{name} is in preload, and importing it raised {type(error).__name__}: {error}\n"
                 "Install it for the sandbox's Python, list it in additional_imports, or take it out of preload."
             )
+    del main["__file__"]
