@@ -20,7 +20,7 @@ from smolagents_briq import (
     SetupError,
 )
 from smolagents_briq._backends.briq.backend import BriqSandbox
-from smolagents_briq._core import channel
+from smolagents_briq._core import link
 from smolagents_briq._pool import pool as _pool
 from support.fake_briq import BriqError, Held, forbidden
 from support.helpers import IN_MEMORY, on_one_loop_each, run_script, until
@@ -89,7 +89,7 @@ async def test_a_sandbox_is_probed_unless_it_answered_a_moment_ago(make_pool, me
             assert memory_cloud.count("exec") == 1  # the boot
         await until(lambda: pool.stats().warm)
         memory_cloud.machine.wake_cold()
-        monkeypatch.setattr(channel, "time", SimpleNamespace(time=lambda: time.time() + 300))
+        monkeypatch.setattr(link, "time", SimpleNamespace(time=lambda: time.time() + 300))
         async with pool.lease() as executor:
             assert executor.sandbox.id == "bq_000003"
 

@@ -22,6 +22,7 @@ from smolagents_briq import (
     calling_executor,
 )
 from smolagents_briq._backends.briq.sandbox import BriqSandbox
+from smolagents_briq._core.channel import Channel
 from support.fake_briq import Held, dropped, over_spend_cap, unanswered
 from support.forgery import forge
 from support.helpers import PATIENCE, agent_for, wait_until
@@ -273,6 +274,28 @@ def test_outside_a_call_there_is_no_calling_executor(memory_cloud):
     for context in (contextvars.Context(), *contexts):
         with pytest.raises(RuntimeError, match="only inside a host tool"):
             context.run(calling_executor)
+
+
+async def test_a_transfer_that_races_an_interrupt_opens_no_job_of_its_own(memory_cloud, monkeypatch):
+    async def after(ticks, function, *args):
+        for _ in range(ticks):
+            await anyio.lowlevel.checkpoint()
+        await function(*args)
+
+    async def host(x):
+        async with anyio.create_task_group() as group:
+            group.start_soon(after, 0, executor.interrupt)
+            group.start_soon(after, int(x), executor.download, "file")
+
+    opened, run = [], Channel.run
+    async with AsyncBriqExecutor(client=memory_cloud.client(), host_tools=["note"], recover=True) as executor:
+        await executor.send_tools({"note": Host(host)})
+        await executor.upload(b"", "file")
+        monkeypatch.setattr(Channel, "run", lambda self, job, *rest: opened.append(job.op) or run(self, job, *rest))
+        for ticks in list(range(6)) * 5:
+            with pytest.raises(ExecutionInterrupted):
+                await executor.execute(f"call {ticks}")
+    assert set(opened) == {"execute"}
 
 
 @pytest.mark.parametrize("fault", [dropped, unanswered])

@@ -21,7 +21,7 @@ from .._concurrency.threads import wait, wait_shielded
 from .._errors import ExecutorUnusable, ProtocolError, SetupError, raise_with_cleanup
 from .._limits import Limits
 from .._telemetry import logger
-from .calls import ServedCall, current_call
+from .calls import served_call
 from .lifecycle import Event, Lifecycle, StateMachine
 from .provisioning import Provisioner
 from .recorder import Recorder
@@ -111,11 +111,11 @@ class SandboxOwner:
 
     async def transfer(self, name: str, function: Callable[..., Awaitable[T]], *args: Any, **attributes: str) -> T:
         """The same as `call`, but from one of the running action's host tools it goes ahead, beside that action."""
-        served = self._find_served_call()
-        if served is None:
-            return await self.call(name, function, *args, **attributes)
-        perform = functools.partial(self._perform, name, function, args, attributes)
-        return await self._in_child_task(served.transfer, perform)
+        transfer: Callable[..., Awaitable[T]] | None = self._transfer_beside_action()
+        if transfer:
+            perform = functools.partial(self._perform, name, function, args, attributes)
+            return await self._in_child_task(transfer, perform)
+        return await self.call(name, function, *args, **attributes)
 
     def call_from_thread(self, call: Call[T]) -> T:
         """Make a call to one of the executor's async methods through the portal, and block until it ends."""
@@ -211,18 +211,17 @@ class SandboxOwner:
         with self._explaining_cancellation():
             setting_up.future.result()
 
-    def _find_served_call(self) -> ServedCall | None:
-        """The host tool call on whose behalf a transfer is being made, if there is one."""
+    def _transfer_beside_action(self) -> Callable[..., Awaitable[Any]] | None:
+        """What makes the caller's transfer during the running action, or None if it has to wait for its turn."""
         calls = self.session.calls
         if calls is None or not self._is_on_loop():
             return None
-        if self._is_called_by_own_turn():
-            return served if (served := current_call.get()) in calls.served else None
-        is_from_thread = self.tasks.current_call is not None
-        served = next((each for each in calls.served if each.is_lent and is_from_thread), None)
-        if served:
-            served.is_borrowed = True
-        return served
+        if self._is_called_by_own_turn():  # The caller is a host tool, one whose call has ended, or `on_output`.
+            served = served_call.get()
+            return served.transfer if served and served in calls.served else None
+        if self.tasks.current_call:  # It came through the portal, from a thread that a tool may have started.
+            return next((served.transfer_for_thread for served in calls.served if served.admits_any_thread), None)
+        return None
 
     async def _in_child_task(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         self._check_usable()

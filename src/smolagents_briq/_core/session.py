@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from typing import Any, NoReturn
 
 import anyio
+import anyio.lowlevel
 
 from .._backends.protocol import Needs, Sandbox, SandboxStopped, TurnedAway
 from .._backends.secret import HostOnly
@@ -146,6 +147,7 @@ class Session:
 
     async def request(self, request: Request, max_body: int = _REPORT_BYTES) -> Reply:
         """Run a job that is safe to repeat, within its timeout. The reply is `ok` or `error`."""
+        await anyio.lowlevel.checkpoint_if_cancelled()  # A transfer that has outlived its action must open no job.
         if self.calls:  # Only a host tool's transfer gets here during an action.
             return await self._run_errand(self.calls, request, max_body)
         # A second try at a snapshot would save the new kernel, and pass that off as the state that was lost.
@@ -182,13 +184,14 @@ class Session:
 
     async def is_alive(self) -> bool:
         """Whether the kernel is there. A sandbox that answered a moment ago cannot have slept, and is not asked."""
-        if self._has_kernel and self._channel.has_just_heard:
+        if self._has_kernel and self._channel.link.has_just_heard:
             return True
         with self._reporting_transport_errors():
             return (await self._channel.run(Request("ping"), 0)).status == "ok"
 
     def usage(self, seconds: float) -> Usage:
-        cpu_seconds, peak_mb = self._channel.cpu_ms / 1000, self._channel.peak_bytes / 2**20
+        link = self._channel.link
+        cpu_seconds, peak_mb = link.cpu_ms / 1000, link.peak_bytes / 2**20
         usage = Usage(cpu_seconds=cpu_seconds, peak_memory_mb=peak_mb, actions=self._actions, seconds=seconds)
         return self.sandbox.measure(usage)
 

@@ -14,7 +14,7 @@ import anyio
 from .._concurrency.stopping import cancelled_with_current_work
 from .._concurrency.tasks import Call
 from .._concurrency.threads import start_thread, wait
-from .._core.calls import current_call
+from .._core.calls import served_call
 from .._core.owner import MORE_DESCRIPTORS, SandboxOwner, owner_of
 from .._errors import SetupError
 from .blocking import BlockingExecutor
@@ -122,17 +122,16 @@ def calling_executor() -> Any:
 
     Its `upload`, `download` and `list_files` work until the call ends. Raises `RuntimeError` anywhere else.
     """
-    served = current_call.get()
-    if served is None or (calls := served.calls) is None:
+    served = served_call.get()
+    if served is None or (executor := served.executor) is None:
         raise RuntimeError(
             "calling_executor() works only inside a host tool, while the sandbox's code is calling it. Name the "
             "tool in host_tools. If it starts threads, call this first and pass them the executor."
         )
-    executor = calls.follower.executor
     assert isinstance(executor, AsyncBriqExecutor)
     if (loop := owner_of(executor).tasks.loop) and loop.is_current:
         return executor
-    served.is_lent = True
+    served.admits_any_thread = True
     return _wrappers.get(id(executor)) or executor.blocking
 
 
