@@ -79,19 +79,20 @@ def test_executors_that_share_an_agent_take_turns_and_share_no_sandbox(memory_cl
     assert ran == [["answer 1"], ["answer 2"], ["call 1"], ["call 2"]]
 
 
-def test_what_one_executor_gives_an_agent_reaches_no_other(unisolated):
-    helper = helper_for(*["final_answer([own, globals().get('given')])"] * 3)
+def test_what_one_executor_gives_an_agent_reaches_no_other(memory_cloud):
+    helper, states = helper_for(*["answer done"] * 3), []
     helper.state["own"] = 1
-    with BriqExecutor(backend=unisolated(), host_tools=[helper]) as first:
-        first.send_tools({"helper": helper})
-        assert "[1, 2]" in first("helper('Look.', additional_args={'given': 2})").output
-        with BriqExecutor(backend=unisolated(), host_tools=[helper]) as second:
-            second.send_tools({"helper": helper})
-            assert "[1, None]" in second("helper('Look.')").output
-        assert "[1, 2]" in first("helper('Look.')").output
-        with pytest.raises(CodeError, match=r"TypeError: helper\(\) is missing .*: task"):
-            first("helper()")
-    assert helper.state == {"own": 1}
+    run = helper.run  # The toy kernel's calls pass only a task.
+    helper.run = lambda task: run(task, additional_args={f"x{len(states)}": 1})
+    helper.step_callbacks.register(ActionStep, lambda step: states.append(list(helper.state)))
+    with (
+        BriqExecutor(client=memory_cloud.client(), host_tools=["note"]) as first,
+        BriqExecutor(client=memory_cloud.client(), host_tools=["note"]) as second,
+    ):
+        for executor in (first, second, first):
+            executor.send_tools({"note": helper})
+            executor("call 1")
+    assert states == [["own", "x0"], ["own", "x1"], ["own", "x0", "x2"]] and helper.state == {"own": 1}
 
 
 def test_an_agent_that_is_cut_off_is_put_back_before_closing_returns(memory_cloud):

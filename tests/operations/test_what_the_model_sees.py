@@ -230,3 +230,8 @@ def test_a_path_that_was_given_is_said_to_be_the_hosts(closed, tmp_path, give):
     closed.send_variables({"given": give(path)})
     assert "a path on the host, and the file was not uploaded" in str(failure(closed, f"open({str(path)!r})"))
     assert "host" not in str(failure(closed, "open('another.csv')"))
+
+
+def test_a_database_that_was_given_is_said_to_be_the_hosts(closed):
+    closed.send_variables({"given": Path("/srv/shop/sales.db")})
+    assert "sales.db' is a path on the host" in str(failure(closed, "import sqlite3; sqlite3.connect(given)"))

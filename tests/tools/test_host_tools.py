@@ -81,6 +81,8 @@ def test_a_managed_agent_runs_in_its_own_sandbox(hosting, executor):
     helper = agent_for(executor, "final_answer(n * 2)", name="helper", description="Doubles.")
     manager = agent_for(hosting, "final_answer(helper('Double it.', {'n': 21}))", managed_agents=[helper])
     assert manager.run("Delegate.").endswith("42")
+    with pytest.raises(CodeError, match=r"TypeError: helper\(\) is missing .*: task"):
+        hosting("helper()")
 
 
 def test_a_name_that_matches_no_tool_is_warned_of(hosting):

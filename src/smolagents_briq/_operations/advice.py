@@ -43,7 +43,9 @@ _NO_INSTALL = (
 )
 _NO_FILE = ("No such file", "FileNotFoundError", "does not exist", "Permission denied")
 _NO_ACCESS = ("Read-only file system", "[Errno 13] Permission denied: ")
-_NO_DATABASE = ("unable to open database file", "attempt to write a readonly database")
+_CANNOT_OPEN_DATABASE = "unable to open database file"
+_DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_NO_DATABASE = (_CANNOT_OPEN_DATABASE, "attempt to write a readonly database")
 _NO_RENAME = ("Invalid cross-device link",)
 _NO_MODULE = re.compile(r"No module named '(\w{1,80})'")
 _LOOPBACK = ("127.", "localhost", "[::1]", "::1")
@@ -90,7 +92,7 @@ class Advisor:
             )
         if shows(_NO_RENAME):
             notes.append("A file cannot be renamed or linked to another file system. shutil.move copies it.")
-        if shows(_NO_FILE) and (path := self._given_path_in(text)):
+        if path := self._given_path_in(text):
             notes.append(f"{path!r} is a path on the host, and the file was not uploaded to the sandbox.")
         elif traceback and shows(_NO_ACCESS) and conditions.confines_files:
             mounts = " Its mounted folders are read-only." if conditions.mounts else ""
@@ -118,9 +120,12 @@ class Advisor:
         return f"The working folder's disk {size}. Delete some files."
 
     def _given_path_in(self, text: str) -> str | None:
-        failures = "\n".join(line for line in text.splitlines() if any(sign in line for sign in _NO_FILE))
+        signs = (*_NO_FILE, _CANNOT_OPEN_DATABASE)
+        failures = "\n".join(line for line in text.splitlines() if any(sign in line for sign in signs))
         for path in itertools.chain.from_iterable(self._given_paths.values()):
             if path in failures and re.search(rf"[\s'\"]{re.escape(path)}(?![\w.-])", failures):
+                return path
+            if _CANNOT_OPEN_DATABASE in failures and path.endswith(_DATABASE_SUFFIXES):  # SQLite names no file.
                 return path
         return None
 

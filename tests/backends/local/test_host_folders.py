@@ -212,9 +212,8 @@ def test_a_process_that_keeps_changing_its_number_does_not_outlive_the_executor(
         executor.send_variables({"runner": textwrap.dedent(runner)})
         executor("import subprocess; subprocess.Popen(['python', '-S', '-c', runner], stdout=-1).stdout.readline()")
     with (repo / "state/kept").open() as file:
-        fcntl.flock(
-            file, fcntl.LOCK_EX | fcntl.LOCK_NB
-        )  # This raises if any process of that line still has the lock.
+        # This raises if any process of that line still has the lock.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_the_start_says_why_git_will_not_work_in_a_worktree(tmp_path):

@@ -102,9 +102,8 @@ class _Load:
             warnings.simplefilter("ignore")
             filters = list(warnings.filters)
             end = self._read(unpickler)
-            added = [
-                each for each in warnings.filters if each not in filters
-            ]  # by the libraries that were imported
+            # These were added by the libraries that were imported.
+            added = [each for each in warnings.filters if each not in filters]
         rebuilders.set_warning_filters([*added, *warnings.filters])
         skipped, has_hooks = (end, True) if is_old else (end["skipped"], end["has_hooks"])
         outcome.can_repeat = not (has_hooks or outcome.missing)
