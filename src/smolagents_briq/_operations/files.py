@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import itertools
 import os
-import threading
+import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import IO, Any, TypeVar
 
 import anyio
 
+from .._backends import workdirs
 from .._concurrency.threads import in_thread, in_thread_if_large, start_thread, wait, wait_shielded
 from .._core.session import Session
 from .._errors import ExecutionTimeout, ProtocolError
@@ -45,10 +47,10 @@ async def upload(
     transfer, limits = _Transfer(session, "upload", path), session.limits
 
     def prepare() -> tuple[list[Entry], Iterator[Buffer], Baseline | None]:
-        root = Path(os.path.expanduser(source)).resolve(strict=True) if isinstance(source, os.PathLike) else None
-        if root and root.is_dir():
+        root = workdirs.resolve(os.path.expanduser(source)) if isinstance(source, os.PathLike) else None
+        if root and stat.S_ISDIR(root.stat().st_mode):
             selection = select_as_git(root, limits) if gitignore else select_all(root, limits)
-            baseline = Baseline(selection, baselines, baselines.by_path.get(transfer.path))
+            baseline = Baseline(selection, baselines.texts, baselines.by_path.get(transfer.path))
             chunks = pack(selection.entries, lambda entry: baseline.read_and_note(selection, entry))
             return selection.entries, chunks, baseline
         if gitignore:
@@ -81,7 +83,10 @@ async def changes(session: Session, baselines: Baselines, path: SandboxPath) -> 
         await transfer.on_host(comparison.feed_deleted, deleted)
         await transfer.receive(comparison.reader, comparison.feed)
         details["bytes"] = comparison.reader.size
-        return await transfer.on_host(baseline.gather, await transfer.collect(baseline.review(comparison)))
+        try:
+            return await transfer.on_host(baseline.review, comparison)
+        finally:
+            comparison.is_given_up = True  # The sandbox decides how long a review is, so its thread must stop too.
 
 
 async def download(session: Session, path: SandboxPath) -> bytes:
@@ -106,17 +111,51 @@ async def download_to(session: Session, path: SandboxPath, to: HostPath) -> None
     file_name = PurePosixPath(transfer.path).name if os.fspath(to).endswith(("/", os.sep)) else ""
     with transfer.recording("download") as details:
         destination = await transfer.on_host(_find_destination, to)
-        unpacker = Unpacker(destination, session.limits.transfer_bytes, file_name=file_name)
-        try:
-            await transfer.receive(unpacker.reader, unpacker.feed, allows_folder=True)
-        finally:
-            closed = start_thread(unpacker.close)
-            _undoing[closed] = destination
-            closed.add_done_callback(_undoing.pop)
-            await wait_shielded(closed, _CLEANUP_GRACE)
-            with anyio.CancelScope(deadline=transfer.deadline):
-                await wait(closed)
-        details["bytes"] = unpacker.reader.size
+        in_use = workdirs.in_use()
+        if (own := in_use.get(session.sandbox.label)) and destination.is_relative_to(own):
+            details["bytes"] = await _unpack_in_sandbox(session, transfer, destination.relative_to(own), file_name)
+        elif any(map(destination.is_relative_to, in_use.values())):
+            raise CannotUnpack(
+                f"{str(destination)!r} is in the workdir of another running sandbox, whose code could redirect "
+                "the write. Download it elsewhere, and upload it with that executor"
+            )
+        else:
+            limit = session.limits.transfer_bytes
+            unpacker = Unpacker(destination, limit, file_name=file_name, off_limits=in_use.values())
+            details["bytes"] = await _unpack_on_host(transfer, unpacker, destination)
+
+
+async def _unpack_on_host(transfer: _Transfer, unpacker: Unpacker, destination: Path) -> int:
+    try:
+        await transfer.receive(unpacker.reader, unpacker.feed, allows_folder=True)
+    finally:
+        closed = start_thread(unpacker.close)
+        _undoing[closed] = destination
+        closed.add_done_callback(_undoing.pop)
+        await wait_shielded(closed, _CLEANUP_GRACE)
+        with anyio.CancelScope(deadline=transfer.deadline):
+            await wait(closed)
+    return unpacker.reader.size
+
+
+async def _unpack_in_sandbox(session: Session, transfer: _Transfer, place: Path, file_name: str) -> int:
+    """Send a download back to a place in the workdir, so that it is written with only the code's rights."""
+    reader = ArchiveReader(session.limits.transfer_bytes)
+    with await transfer.on_host(lambda: tempfile.TemporaryFile("w+b")) as archive:
+
+        def keep(chunk: Buffer) -> None:
+            reader.feed(chunk)
+            archive.write(chunk)
+
+        await transfer.receive(reader, keep, allows_folder=True)
+        await transfer.on_host(archive.seek, 0)
+        back = _Transfer(
+            session, "upload", place if reader.entries[0].kind == "folder" else place / file_name, "write"
+        )
+        back.deadline = transfer.deadline
+        while chunk := await transfer.on_host(archive.read, CHUNK_BYTES):
+            await back.request(body=chunk)
+    return reader.size
 
 
 async def list_files(session: Session, path: SandboxPath, recursive: bool) -> list[str]:
@@ -170,14 +209,6 @@ class _Transfer:
             "The source could not be read" if self._op == "upload" else "What arrived could not be stored"
         )
 
-    async def collect(self, items: Iterator[T]) -> list[T]:
-        """The same, for work whose length the sandbox decides. It stops when the transfer is given up."""
-        has_ended = threading.Event()
-        try:
-            return await self.on_host(list, itertools.takewhile(lambda _: not has_ended.is_set(), items))
-        finally:
-            has_ended.set()
-
     @contextmanager
     def recording(self, direction: str) -> Iterator[dict[str, Any]]:
         """The details of the event that tells of this transfer."""
@@ -214,9 +245,9 @@ def _check_path(path: SandboxPath) -> str:
 def _find_destination(to: HostPath) -> Path:
     """The place that `cp` in a shell would write to, once no earlier download can still undo what is put there."""
     place = os.path.expanduser(to)
+    destination = workdirs.resolve(place)
     if os.path.islink(place) and not os.path.exists(place):
         raise CannotUnpack(f"{place!r} is a symbolic link that leads nowhere. Remove it, or give another path")
-    destination = Path(os.path.realpath(place))
     for closed, other in _undoing.copy().items():
         if other.is_relative_to(destination) or destination.is_relative_to(other):
             closed.exception()
@@ -228,8 +259,8 @@ def _open_source(source: Source, limit: int) -> tuple[Entry, Callable[[], IO[byt
     if isinstance(source, Path):
         (entry,) = scan(source, limit)
         if entry.size > _SMALL_BYTES:
-            return entry, lambda: open(source, "rb")
-        with open(source, "rb") as file:  # A virtual file, such as those in /proc, does not know its own size.
+            return entry, lambda: workdirs.open_resolved(source)
+        with workdirs.open_resolved(source) as file:  # A virtual file, as in /proc, does not know its own size.
             data = _read_to_end(file, limit)
     else:
         entry, data = Entry("", "file"), _read_source(source, limit)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smolagents_briq import Limits
+from smolagents_briq._core.session import Session
 from smolagents_briq._operations.review.selection import select_as_git
 from support.repositories import git, not_ignored, repository, shell, write
 
@@ -170,25 +172,21 @@ def test_the_hosts_git_runs_nothing_that_the_repository_names(executor, there, t
     assert not (tmp_path / "ran").exists()
 
 
-def test_worktrees_submodules_and_borrowed_objects_arrive_as_repositories(executor, there, tmp_path):
+def test_worktrees_and_submodules_arrive_as_repositories(executor, there, tmp_path):
     library = repository(tmp_path / "library", {"lib.py": "1", "notes.log": "", ".gitignore": "*.o"})
     main = repository(tmp_path / "main", {"f": "1", ".gitignore": "*.log\nvendor"})
     git(main, "submodule", "add", "-f", library, "vendor/lib")
     git(main, "commit", "-qm", "Second")
     git(main, "gc", "-q")
-    git(tmp_path, "clone", "-q", "--shared", main, "borrower")
     git(main, "worktree", "add", "-qb", "topic/a", "../tree")
     tree = tmp_path / "tree"
     git(tree, "submodule", "update", "-q", "--init")
     write(tree, {"f": "staged", "a.log": "", "vendor/other": "", "vendor/lib/a.o": "", "vendor/lib/new.log": ""})
     git(tree, "add", "f")
     asked = "git status --porcelain --branch && git log --format=%s && git submodule status && git diff --cached && git fsck 2>&1"
-    for name in ("tree", "tree/vendor/lib", "borrower"):
+    for name in ("tree", "tree/vendor/lib"):
         executor.upload(tmp_path / name, f"{there}-{name}/copy", gitignore=True)
-    expected = {
-        name: os.popen(f"cd {tmp_path / name} && {asked}").read()
-        for name in ("tree", "tree/vendor/lib", "borrower")
-    }
+    expected = {name: os.popen(f"cd {tmp_path / name} && {asked}").read() for name in ("tree", "tree/vendor/lib")}
     with pytest.warns(UserWarning, match="git will not work.*gitignore=True"):
         executor.upload(tree, f"{there}-plain")
     shutil.rmtree(main)
@@ -201,6 +199,75 @@ def test_worktrees_submodules_and_borrowed_objects_arrive_as_repositories(execut
     assert (changes.added, changes.deleted) == (["vendor/lib/b.log", "vendor/lib/moved.py"], ["vendor/lib/lib.py"])
     with pytest.raises(ValueError, match="git worktree repair"):
         executor.upload(tree, there, gitignore=True)
+
+
+POINTERS = {
+    "a .git file": ({".git": "gitdir: ../private/.git"}, "does not name it"),
+    "a .git link": ({".git": ("../private/.git",)}, "does not name it"),
+    "a nested .git file": ({"d/.git": "gitdir: ../../private/.git"}, "does not name it"),
+    "another's worktree": ({".git": "gitdir: ../private/.git/worktrees/tree"}, "does not name it"),
+    "a link to a worktree's .git": ({".git": ("../tree/.git",)}, "does not name it"),
+    "commondir": ({".git/commondir": "../../private/.git", ".git/gitdir": "."}, "does not name it"),
+    "alternates": ({".git/objects/info/alternates": "../../../private/.git/objects"}, "git repack"),
+    **{
+        f"a link for {name}": ({f".git/{name}": (f"../../private/.git/{name}",)}, "is a symbolic link")
+        for name in ("objects", "config", "index", "packed-refs")
+    },
+}
+
+
+def test_a_git_folder_cannot_point_at_another_repository(executor, there, tmp_path):
+    private = repository(tmp_path / "private", {"secret": "1"})
+    git(private, "worktree", "add", "-q", "../tree")
+    git(private, "pack-refs", "--all")
+    for name, (files, words) in POINTERS.items():
+        root = write(tmp_path / name, files)
+        if any(path.startswith(".git/") for path in files):
+            write(root, {".git/HEAD": "ref: refs/heads/main"})
+            (root / ".git/objects").exists() or (root / ".git/objects").mkdir()
+        with pytest.raises(ValueError, match=words):
+            executor.upload(root, there, gitignore=True)
+    assert there not in executor.list_files()
+
+
+def test_the_remedy_for_each_pointer_of_the_users_own_works(executor, there, tmp_path):
+    origin = repository(tmp_path / "origin", {"f": "1"})
+    git(tmp_path, "clone", "-q", "--shared", origin, "borrower")
+    git(tmp_path, "clone", "-q", "--separate-git-dir=store", origin, "apart")
+    git(origin, "worktree", "add", "-q", "../tree")
+    (tmp_path / "tree").rename(tmp_path / "moved")
+    for name in ("borrower", "apart", "moved"):
+        with pytest.raises(ValueError, match="If you set that up yourself") as refusal:
+            executor.upload(tmp_path / name, f"{there}/{name}", gitignore=True)
+        subprocess.run(str(refusal.value).split("`")[1], shell=True, cwd=tmp_path / name, check=True)
+        (tmp_path / "borrower/.git/objects/info/alternates").unlink(missing_ok=True)
+        executor.upload(tmp_path / name, f"{there}/{name}", gitignore=True)
+        assert shell(executor, "git status --porcelain && git show HEAD:f", f"{there}/{name}") == "1"
+
+
+def test_no_file_that_a_repository_names_reaches_the_sandbox(executor, there, tmp_path, monkeypatch):
+    write(tmp_path, {"one": "SECRET\n*.one", "two": "SECRET\n*.two", "included": "[user]\nname = SECRET"})
+    root = write(repository(tmp_path / "root", {"f": ""}), {"a.one": "", "a.two": ""})
+    git(root, "config", "core.excludesFile", tmp_path / "one")
+    git(root, "config", "include.path", tmp_path / "included")
+    shutil.rmtree(root / ".git/info")
+    write(root, {".git/info/exclude": (tmp_path / "two",)})
+    sent, request = [], Session.request
+    monkeypatch.setattr(Session, "request", lambda *call: sent.append(bytes(call[1].body)) or request(*call))
+    executor.upload(root, there, gitignore=True)
+    assert arrived(executor, there) == ["f"]
+    shell(executor, "touch b.one b.two g", there)
+    assert executor.changes(there).added == ["g"]
+    assert sent and b"SECRET" not in b"".join(sent)
+
+
+def test_git_reads_the_users_settings_for_this_place_and_not_the_repositorys(executor, there, tmp_path, home):
+    root = write(repository(tmp_path, {"f": ""}), {"a.swp": ""})
+    settings = {".gitconfig": f'[includeIf "gitdir:{root}/"]\npath = work', "work": "[core]\nexcludesFile = ~/mine"}
+    write(home, settings | {"mine": "*.swp", "broken": "["})
+    git(root, "config", "include.path", home / "broken")  # This stops any git that takes the repository's settings.
+    executor.upload(root, there, gitignore=True)
+    assert arrived(executor, there) == ["f"]
 
 
 def test_a_sparse_and_shallow_clone_with_a_split_index_arrives_clean(executor, there, tmp_path):

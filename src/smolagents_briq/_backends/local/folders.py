@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..._errors import SetupError
+from ..workdirs import passes_through
 
 Folder = str | os.PathLike[str]
-_MAX_LINKS = 40
 
 
 def check_folders(workdir: Folder | None, mounts: Mapping[str, Folder] | None) -> tuple[str | None, dict[str, str]]:
@@ -25,7 +25,7 @@ def check_folders(workdir: Folder | None, mounts: Mapping[str, Folder] | None) -
         if name in ("", ".", "..") or "/" in name or "\0" in name or len(os.fsencode(name)) > 255:
             raise ValueError(f"A mount's name must be that of one file, with no '/', not {name!r}")
         real_mounts[name] = _check_folder(f"mounts[{name!r}]", folder)
-        if real_workdir and _passes_through(folder, real_workdir):
+        if real_workdir and (real_mounts[name] == real_workdir or passes_through(folder, real_workdir)):
             raise ValueError(
                 f"mounts[{name!r}] is reached through the workdir, where the code can write to it or put a link "
                 "in its place. Keep it outside the workdir."
@@ -52,11 +52,6 @@ def warn_if_git_is_outside(workdir: str) -> None:
             )
 
 
-def follows_link_in(path: Folder, workdir: str) -> bool:
-    """Whether the way to the path goes through a link that the code could have made."""
-    return any(step.parent.is_relative_to(workdir) and step.is_symlink() for step in _steps(path))
-
-
 def _check_folder(argument: str, folder: object) -> str:
     if not isinstance(folder, str | os.PathLike) or not isinstance(path := os.fspath(folder), str):
         raise TypeError(f"{argument} must be a str or a Path, not {folder!r}")
@@ -66,25 +61,3 @@ def _check_folder(argument: str, folder: object) -> str:
     if real == "/" or Path(real).is_relative_to("/proc"):
         raise ValueError(f"{argument} would give the code the whole machine. Name a narrower folder.")
     return real
-
-
-def _passes_through(path: Folder, workdir: str) -> bool:
-    """Whether the path is the workdir, or any step on the way to it is a name that the code controls."""
-    return os.path.realpath(path) == workdir or any(step.parent.is_relative_to(workdir) for step in _steps(path))
-
-
-def _steps(path: Folder) -> Iterator[Path]:
-    """Each name that is looked up to resolve the path, in its real folder."""
-    current, names, links = Path("/"), list(Path(path).absolute().parts), 0
-    while names and links < _MAX_LINKS:
-        name = names.pop(0)
-        if name == "..":
-            current = current.parent
-            continue
-        step = current / name
-        yield step
-        if step.is_symlink():
-            names[:0] = step.readlink().parts
-            links += 1
-        else:
-            current = step

@@ -17,6 +17,7 @@ from ..._errors import SetupError, TransportError
 from ..._guest.supervisor import mount_links
 from ..._guest.supervisor.options import Options
 from ..._limits import Limits
+from .. import workdirs
 from ..allowlist import Allowlist
 from ..protocol import KERNEL_REQUIREMENTS, Needs, Record, ReplyLost
 from ..stream import StreamTransport
@@ -75,6 +76,8 @@ class LocalSandbox:
         self._isolation = choose_isolation(self._settings.isolation)
         plan = self._plan_supervisor(interpreter)
         self.may_exist = True
+        if self._settings.workdir:
+            workdirs.lend(self._settings.workdir, self.label)
         if self._settings.install_network:
             plan = self._add_packages(plan)
         if isinstance(self._settings.network, Allowlist):
@@ -99,6 +102,7 @@ class LocalSandbox:
             self._process.end(timeout)
             if self._settings.workdir and self._settings.mounts:  # The supervisor may have been killed.
                 mount_links.remove_unused(Path(self._settings.workdir))
+        workdirs.take_back(self.label)
         if self._gateway:
             self._gateway.close()
         if self._packages:

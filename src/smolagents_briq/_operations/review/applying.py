@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._backends import workdirs
 from ..._wire.archive.comparing import Version, holds
 from ..._wire.archive.format import Entry, stays_inside
 from ..._wire.archive.ignoring import folders_above, is_in_dot_git
@@ -52,6 +53,12 @@ class _Patch:
             raise ValueError(
                 f"Nothing was applied, since {root} is in a .git folder, whose contents git would run."
             )
+        for workdir in workdirs.in_use().values():
+            if any((root / change.path).is_relative_to(workdir) for change in changes):
+                raise ValueError(
+                    f"Nothing was applied, since a sandbox is running in the workdir {workdir}, and its code "
+                    "could redirect the writes. Close that executor first."
+                )
         if paths := [change.path for change in changes if not self._is_undisturbed(change)]:
             raise ValueError(
                 f"Nothing was applied, since these have changed in {root} since the upload, or something else is "
@@ -126,9 +133,8 @@ class _Patch:
     def _delete(self, path: str) -> None:
         """Folders that this empties go too, as they do with git."""
         place = self._root / path
-        if not _is_real(place.parent) or is_folder(
-            place
-        ):  # An earlier call has already put a link or a folder here.
+        # An earlier call may already have put a link on the way to it, or a folder in its place.
+        if not _is_real(place.parent) or is_folder(place):
             return
         with suppress(FileNotFoundError, NotADirectoryError):
             place.unlink()

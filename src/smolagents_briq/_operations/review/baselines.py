@@ -26,20 +26,25 @@ _MAX_TARGET_CHARS = 4096
 
 
 class Baselines:
-    """An executor's uploaded folders, by their paths in the sandbox, and the texts that their diffs start from.
-
-    The host's folder cannot give those, since it may have been edited. They go to a temporary file with no name.
-    """
+    """An executor's uploaded folders, by their paths in the sandbox."""
 
     def __init__(self) -> None:
         self.by_path: dict[str, Baseline] = {}
+        self.texts = OldTexts()
+        self.close = self.texts.close
+
+
+class OldTexts:
+    """The texts that diffs start from, in a temporary file. The host's folder may have been edited since."""
+
+    def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, buffering=0)  # noqa: SIM115 (`close` closes it)
         self._spans: dict[str, tuple[int, int]] = {}  # by digest
         self._has_room = True
         self._lock = threading.Lock()  # The thread of an upload that was given up may still be at work.
         self.close = weakref.finalize(self, self._file.close)
 
-    def keep_text(self, version: Version, data: bytes) -> None:
+    def keep(self, version: Version, data: bytes) -> None:
         with self._lock:
             if self._has_room and version.digest not in self._spans and is_text(data):
                 try:
@@ -52,7 +57,7 @@ class Baselines:
                         "No temporary file can hold what is uploaded, so its diffs will be binary: %s", error
                     )
 
-    def text_of(self, version: Version) -> bytes | None:
+    def get(self, version: Version) -> bytes | None:
         with self._lock:
             if version.digest not in self._spans:
                 return None
@@ -64,10 +69,11 @@ class Baselines:
 class Baseline:
     """One uploaded folder, as it was at its upload or after the last `apply`."""
 
-    def __init__(self, selection: Selection, texts: Baselines, earlier: Baseline | None) -> None:
+    def __init__(self, selection: Selection, texts: OldTexts, earlier: Baseline | None) -> None:
         self._root = selection.root
         self._rules = selection.rules
         self._texts = texts
+        # These two differ where an absolute link has travelled as a relative one, and by the leftovers below.
         self._on_host: dict[str, Version] = {}
         # An upload is merged, so what an earlier one has left in the sandbox is no change of the code's.
         self._in_sandbox = earlier.leftovers(selection) if earlier else {}
@@ -75,10 +81,10 @@ class Baseline:
         for entry in selection.entries:
             if entry.kind != "folder" and not entry.size and not self._rules.is_gits_own(entry.path):
                 self._note_whole(entry.path, entry.kind, os.fsencode(entry.target))
-                if entry.kind == "link":  # An absolute link may travel as a relative one.
+                if entry.kind == "link":
                     target = os.fsencode(entry_at(self._root, entry.path).target)
                     self._on_host[entry.path] = Version.of("link", target)
-                    texts.keep_text(self._on_host[entry.path], target)
+                    texts.keep(self._on_host[entry.path], target)
 
     def read_and_note(self, selection: Selection, entry: Entry) -> Iterator[bytes]:
         """A file's contents, for the upload. It is the bytes that were sent that count."""
@@ -106,19 +112,19 @@ class Baseline:
 
     def compare(self, max_bytes: int) -> Comparison:
         self._catch_up()
-        return Comparison(Expectation(self._in_sandbox.copy(), self._rules), max_bytes)
+        return Comparison(Expectation(self._in_sandbox.copy(), self._rules.without_private()), max_bytes)
 
-    def review(self, comparison: Comparison) -> Iterator[tuple[Change, str]]:
-        """Each change with its part of the diff, in the order of their paths. Raises `Malformed`."""
-        for path, kind, data in comparison.findings():
-            old, new = self._on_host.get(path), Version.of(kind, data) if kind else None
-            change = Change(path, old, new, data)
-            yield change, format_patch(change, self._texts.text_of(old) if old else b"") if old != new else ""
-
-    def gather(self, reviewed: list[tuple[Change, str]]) -> Changes:
-        reviewed = sorted(((change, patch) for change, patch in reviewed if patch), key=lambda pair: pair[0].path)
-        changes, diff = tuple(change for change, _ in reviewed), "".join(patch for _, patch in reviewed)
-        return Changes(diff, self._root, changes, self._applied)
+    def review(self, comparison: Comparison) -> Changes:
+        """Raises `Malformed`."""
+        patches: dict[Change, str] = {}
+        for path, new, data in comparison.findings():
+            old = self._on_host.get(path)
+            # The sandbox is not told the private rules, so it also reports the new files that those ignore.
+            if old != new and (old or not self._rules.ignores(path, is_folder=False)):
+                change = Change(path, old, new, data)
+                patches[change] = format_patch(change, self._texts.get(old) if old else b"")
+        changes = tuple(sorted(patches, key=lambda change: change.path))
+        return Changes("".join(patches[change] for change in changes), self._root, changes, self._applied)
 
     def _catch_up(self) -> None:
         while self._applied:
@@ -131,7 +137,7 @@ class Baseline:
 
     def _note_whole(self, path: str, kind: str, data: bytes) -> bytes:
         version = self._on_host[path] = self._in_sandbox[path] = Version.of(kind, data)
-        self._texts.keep_text(version, data)
+        self._texts.keep(version, data)
         return data
 
 
@@ -141,6 +147,7 @@ class Comparison:
     def __init__(self, expectation: Expectation, max_bytes: int) -> None:
         self.question = expectation.dump()
         self.reader = ArchiveReader(max_bytes, confines_links=False)  # A link is shown wherever it leads.
+        self.is_given_up = False
         self._expectation = expectation
         self._deleted: set[str] = set()
         self._contents: defaultdict[str, io.BytesIO] = defaultdict(io.BytesIO)
@@ -154,20 +161,19 @@ class Comparison:
         for entry, part in self.reader.feed(chunk):
             self._contents[entry.path].write(part)
 
-    def findings(self) -> Iterator[tuple[str, str, bytes]]:
-        """Each path with its kind and its contents. It has no kind if no file or link is there."""
+    def findings(self) -> Iterator[tuple[str, Version | None, bytes]]:
+        """Each path that differs, with its version and its contents. One that is gone has no version."""
         root, *entries = self.reader.entries
         if root.kind != "folder":
             raise Malformed("it is not a folder")
         for entry in entries:
+            if self.is_given_up:
+                return
             self._check(entry)
-            if entry.kind == "link":
-                yield entry.path, "link", os.fsencode(entry.target)
-            elif entry.kind != "folder":
-                yield entry.path, entry.kind, self._contents.pop(entry.path, io.BytesIO()).getvalue()
-            else:  # Whoever takes these can stop between any two entries.
-                yield "", "", b""
-        yield from ((path, "", b"") for path in self._deleted)
+            if entry.kind != "folder":
+                data = os.fsencode(entry.target) or self._contents.pop(entry.path, io.BytesIO()).getvalue()
+                yield entry.path, Version.of(entry.kind, data), data
+        yield from ((path, None, b"") for path in self._deleted)
 
     def _check(self, entry: Entry) -> None:
         if len(entry.path.rpartition("/")[2]) > _MAX_NAME_CHARS or not _is_plain(entry.path):

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+from ..._backends.workdirs import open_resolved
 from ..._wire.archive.ignoring import Rule
 from .repositories import Settings
 
@@ -17,21 +18,22 @@ _STARS = re.compile(rb"(?<![^/])\*{3,}(?![^/])")  # git reads these as two
 
 def users_ignore_file(top: Path, settings: Settings) -> Path:
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
-    return top / os.path.expanduser(dict(settings).get("core.excludesfile", default))
+    return Path(os.path.realpath(top / os.path.expanduser(dict(settings).get("core.excludesfile", default))))
 
 
-def read_rules(file: Path, settings: Settings) -> list[Rule]:
+def read_rules(file: Path, settings: Settings, is_private: bool = False) -> list[Rule]:
     """The rules of a file, if it is there. Neighbours that differ only in their patterns become one rule."""
     if not file.is_file():
         return []
     ignores_case = dict(settings).get("core.ignorecase", "").lower() in ("true", "yes", "on", "1")
-    lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+    with open_resolved(file) as opened:
+        lines = opened.read().removeprefix(codecs.BOM_UTF8).split(b"\n")
     rules = [rule for line in lines if (rule := _parse_line(line.removesuffix(b"\r"), ignores_case))]
     joined = []
     for _, run in itertools.groupby(rules, lambda rule: rule.is_negated):
         for _, group in itertools.groupby(sorted(run, key=_manner), _manner):
             alike = list(group)
-            joined.append(alike[0]._replace(regex="|".join(rule.regex for rule in alike)))
+            joined.append(alike[0]._replace(regex="|".join(rule.regex for rule in alike), is_private=is_private))
     return joined
 
 

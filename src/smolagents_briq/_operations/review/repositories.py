@@ -1,13 +1,21 @@
-"""What a git repository on the host tracks, and the parts of it that make a working `.git` in the sandbox."""
+"""What a git repository on the host tracks, and the parts of it that make a working `.git` in the sandbox.
+
+A sandbox may have written any `.git`, in a workdir or through a download. So git never gets a repository's
+settings as its own, and a pointer out of the checkout is followed only if what it points to points back.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ..._backends.workdirs import open_resolved
 from ..._wire.archive.format import Entry
 from ..._wire.archive.packing import CannotPack, walk
 from ..._wire.text import DETAIL_CHARS, clip
@@ -32,33 +40,41 @@ _OBJECT_FILES = re.compile(r"([0-9a-f]{2}|pack)(/[^/]*)?")
 _URL_SECRETS = re.compile(r"(?<=://)(?!git@[^@]*\Z).*@|\A[^/@]*:[^/]*@|\?.*|\A(ext|fd)::.*", re.DOTALL)
 _PACKED_BRANCH = re.compile(rb"^([0-9a-f]+) (refs/heads/\S+)$", re.MULTILINE)
 
-# These are set while a hook runs, and would lead git to another repository.
+# git sets these while it runs a hook, and they would lead to that hook's repository.
 _FOREIGN_VARIABLES = ("GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_WORK_TREE", "GIT_CONFIG")
+_SHA256_CONFIG = "[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = sha256\n"
+_LIST_SETTINGS = ["config", "--list", "-z"]
 
 
 class Repository:
-    """A checkout: an ordinary clone, a worktree or a submodule."""
+    """A checkout: an ordinary clone, a worktree or a submodule. Creating it raises `CannotPack`."""
 
     def __init__(self, top: Path, git_folder: Path, timeout: float) -> None:
         self.top = top
         self.shared_folder = shared_folder_of(git_folder)
         self._git_folder = git_folder
         self._timeout = timeout
-        self.settings = _parse_settings(self._run(top, "config", "--list", "-z"))
-
-    def tracked(self, folder: Path) -> list[str]:
-        """The paths in the index that lie below this folder of the checkout, from that folder."""
-        return self._run(folder, "ls-files", "-z")
+        if not shutil.which("git"):
+            raise CannotPack(f"{str(top)!r} is a git repository, and git is not on PATH. Install git")
+        self.own_settings = self._parse(self.shared_folder / "config") + self._parse(git_folder / "config.worktree")
+        self._check_pointers()
+        with self._stand_in() as variables:
+            self.settings = _parse_settings(_run_git(_LIST_SETTINGS, variables, timeout)) + self.own_settings
+            self.tracked = _run_git(["ls-files", "-z"], variables, timeout)
 
     def parts(self) -> Iterator[tuple[Entry, Place]]:
         """A `.git` that stands alone, by paths from it. Where a path comes twice, the first counts."""
         if self._git_folder != self.shared_folder and (self.shared_folder / "reftable").exists():
             raise CannotPack(f"{str(self.top)!r} is a worktree whose references are in a reftable. Upload a clone")
+        if _read_if_there(alternates := self.shared_folder / "objects/info/alternates").strip():
+            raise CannotPack(
+                f"{str(self.top)!r} borrows objects from another repository, all of whose history would go too. "
+                f"If you set that up yourself, run `git repack -a -d` there, and remove {alternates}"
+            )
         yield from _files_in(self._git_folder, _CHECKOUT_FILES)
         yield from _files_in(self.shared_folder, _SHARED_FILES)
-        for store in _object_stores(self.shared_folder / "objects"):
-            for entry, place in _files_in(store, _OBJECT_FILES):
-                yield entry._replace(path=f"objects/{entry.path}".rstrip("/")), place
+        for entry, place in _files_in(self.shared_folder / "objects", _OBJECT_FILES):
+            yield entry._replace(path=f"objects/{entry.path}".rstrip("/")), place
         config = _format_settings(self.settings)
         yield Entry("config", "file", len(config)), config
         # A branch that an earlier upload or the code has left in a file of its own would hide a packed one.
@@ -67,50 +83,79 @@ class Repository:
             yield from ((Entry("/".join(names[:end]), "folder"), b"") for end in range(1, len(names)))
             yield Entry("/".join(names), "file", len(commit) + 1), commit + b"\n"
 
-    def _run(self, folder: Path, *arguments: str) -> list[str]:
-        place = ["-C", str(folder), f"--git-dir={self._git_folder}", f"--work-tree={self.top}"]
-        try:
-            return _run_git([*place, *arguments], self._timeout)
-        except FileNotFoundError:
+    def _parse(self, config: Path) -> Settings:
+        """The file is only data to git here, and the files that it includes are not read."""
+        if not (text := _read_if_there(config)):
+            return []
+        arguments = [*_LIST_SETTINGS, "--no-includes", "--file=-"]
+        return _parse_settings(_run_git(arguments, {"GIT_DIR": os.devnull}, self._timeout, text))
+
+    def _check_pointers(self) -> None:
+        top, own, shared = self.top, self._git_folder, self.shared_folder
+        if own != shared:  # A worktree is registered in its repository, with the path of its .git file.
+            is_owner = (
+                own.parent == shared / "worktrees" and _follow(own, _read_path(own / "gitdir")) == top / ".git"
+            )
+            remedy = "git worktree repair"
+        else:  # A submodule's repository names its checkout.
+            named = dict(self.own_settings).get("core.worktree")
+            is_owner = own.is_relative_to(top) or (named is not None and _follow(own, named) == top)
+            remedy = 'git config core.worktree "$PWD"'
+        if not is_owner:
             raise CannotPack(
-                f"{str(self.top)!r} is a git repository, and git is not on PATH. Install git"
-            ) from None
+                f"the .git in {str(top)!r} leads to {str(shared)!r}, which does not name it as its checkout. "
+                f"If you set that up yourself, run `{remedy}` in the checkout"
+            )
+        for path in (own / "index", shared / "objects"):
+            _refuse_link(path)
+
+    @contextmanager
+    def _stand_in(self) -> Iterator[dict[str, str]]:
+        """Variables that give git this checkout's index and objects, and the settings of an empty repository.
+
+        The user's own settings still hold, also those that depend on where the checkout is.
+        """
+        is_sha256 = dict(self.own_settings).get("extensions.objectformat") == "sha256"
+        with tempfile.TemporaryDirectory() as empty:
+            Path(empty, "refs").mkdir()
+            Path(empty, "config").write_text(_SHA256_CONFIG if is_sha256 else "")
+            yield {
+                "GIT_DIR": str(self._git_folder),
+                "GIT_OBJECT_DIRECTORY": str(self.shared_folder / "objects"),  # for a sparse index's folders
+                "GIT_COMMON_DIR": empty,
+                "GIT_WORK_TREE": empty,
+            }
 
 
 def git_folder_of(folder: Path) -> Path | None:
     """Where the `.git` in a folder leads, if that is a repository. A worktree's or a submodule's is a file."""
-    place = folder / ".git"
+    place = _follow(folder, ".git")
     if place.is_file():
-        place = folder / _read_path(place).removeprefix("gitdir: ")
-    return Path(os.path.realpath(place)) if os.path.lexists(place / "HEAD") else None
+        place = _follow(folder, _read_path(place).removeprefix("gitdir: "))
+    return place if os.path.lexists(place / "HEAD") else None
 
 
 def shared_folder_of(git_folder: Path) -> Path:
     """Where the history is, which all the worktrees of a repository share."""
-    return Path(os.path.realpath(git_folder / _read_path(git_folder / "commondir")))
+    return _follow(git_folder, _read_path(git_folder / "commondir"))
 
 
 def users_settings(timeout: float) -> Settings:
     """Those that hold outside any repository."""
-    try:
-        return _parse_settings(_run_git([f"--git-dir={os.devnull}", "config", "--list", "-z"], timeout))
-    except FileNotFoundError:  # There is no git.
+    if not shutil.which("git"):
         return []
+    return _parse_settings(_run_git(_LIST_SETTINGS, {"GIT_DIR": os.devnull}, timeout))
 
 
-def _run_git(arguments: list[str], timeout: float) -> list[str]:
-    """Only `config` and `ls-files` are run, and they can start a program in two ways, both of which are shut.
-
-    One is the file system monitor. The other is a partial clone's fetch of an object that it lacks.
-    """
-    variables = {name: value for name, value in os.environ.items() if name not in _FOREIGN_VARIABLES}
-    result = subprocess.run(
-        ["git", "-c", "core.fsmonitor=", *arguments],
-        env=variables | {"GIT_ALLOW_PROTOCOL": ""},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=timeout,
-    )
+def _run_git(arguments: list[str], variables: dict[str, str], timeout: float, stdin: bytes = b"") -> list[str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN_VARIABLES}
+    command = [
+        "git",
+        "-c",
+        "core.fsmonitor=",
+        *arguments,
+    ]  # The user's settings may ask for a monitor to be started.
+    result = subprocess.run(command, env=inherited | variables, input=stdin, capture_output=True, timeout=timeout)
     if result.returncode:
         raise CannotPack(f"git could not read it: {clip(os.fsdecode(result.stderr).strip(), DETAIL_CHARS)}")
     return os.fsdecode(result.stdout).split("\0")[:-1]
@@ -144,19 +189,22 @@ def _files_in(folder: Path, wanted: re.Pattern[str]) -> Iterator[tuple[Entry, Pl
         yield entry, os.path.join(folder, entry.path)
 
 
-def _object_stores(first: Path) -> list[Path]:
-    """A clone that was made with `--shared` or `--reference` borrows objects from other repositories."""
-    stores = [first.resolve()]
-    for store in stores:
-        for line in _read_if_there(store / "info/alternates").splitlines():
-            if (other := (store / os.fsdecode(line)).resolve()).is_dir() and other not in stores:
-                stores.append(other)
-    return stores
+def _follow(folder: Path, pointer: str) -> Path:
+    return Path(os.path.realpath(folder / pointer))
 
 
 def _read_path(file: Path) -> str:
-    return os.fsdecode(_read_if_there(file)).rstrip("\r\n")
+    return os.fsdecode(_read_if_there(file)).partition("\0")[0].rstrip("\r\n")
 
 
 def _read_if_there(file: Path) -> bytes:
-    return file.read_bytes() if file.is_file() else b""
+    if not file.is_file():
+        return b""
+    _refuse_link(file)
+    with open_resolved(file) as opened:
+        return opened.read()
+
+
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise CannotPack(f"{str(path)!r} is a symbolic link, and may lead to another repository. Upload a clone")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from ..._backends.workdirs import open_resolved
 from ..._limits import Limits
 from ..._wire.archive.format import Entry
 from ..._wire.archive.ignoring import IgnoreRules, folders_above
@@ -29,7 +30,7 @@ class Selection:
 
     def open(self, path: str) -> IO[bytes]:
         place = self.places.get(path, f"{self.root}/{path}")
-        return io.BytesIO(place) if isinstance(place, bytes) else open(place, "rb")
+        return io.BytesIO(place) if isinstance(place, bytes) else open_resolved(place)
 
 
 def select_all(root: Path, limits: Limits) -> Selection:
@@ -93,7 +94,9 @@ class _GitWalk:
                 self._begin_repository(repository, "")
                 for folder in folders_above([lead]):
                     self._read_gitignore(top / folder, folder, repository.settings)
-                tracked = repository.tracked(root)
+                tracked = [
+                    path.removeprefix(f"{lead}/") for path in repository.tracked if path.startswith(f"{lead}/")
+                ]
                 if tracked or not rules.ignores(lead, is_folder=True):
                     rules.lead, self._settings[""] = f"{lead}/", repository.settings
                     return self._track("", tracked)
@@ -125,7 +128,7 @@ class _GitWalk:
             repository, prefix = Repository(folder, git_folder, self._timeout), f"{path}/".lstrip("/")
             self._settings[path] = repository.settings
             self._begin_repository(repository, key)
-            self._track(prefix, repository.tracked(folder))
+            self._track(prefix, repository.tracked)
             _note_git_folders(self._selection, folder)
             for entry, place in repository.parts():
                 if (whole := f"{prefix}.git/{entry.path}".rstrip("/")) not in self._selection.places:
@@ -137,9 +140,15 @@ class _GitWalk:
 
     def _begin_repository(self, repository: Repository, key: str) -> None:
         rules, settings = self._selection.rules, repository.settings
-        files = users_ignore_file(repository.top, settings), repository.shared_folder / "info/exclude"
+        exclude = repository.shared_folder / "info/exclude"
+        real_exclude = Path(os.path.realpath(exclude))
+        # A repository can name any file of the host's as one of these two, by a setting or by a link.
+        files = [
+            (users_ignore_file(repository.top, settings), "core.excludesfile" in dict(repository.own_settings)),
+            (real_exclude, real_exclude != exclude),
+        ]
         rules.tops.add(key)
-        rules.rules[key] = [rule for file in files for rule in read_rules(file, settings)]
+        rules.rules[key] = [rule for file, is_private in files for rule in read_rules(file, settings, is_private)]
 
     def _read_gitignore(self, folder: Path, key: str, settings: Settings) -> None:
         file = folder / ".gitignore"

@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     is_negated: bool
     is_for_folders: bool
     is_anchored: bool  # whether it is matched with the path from its file's folder, and not with a name
+    is_private: bool = False  # from a file that could be any of the host's, so the sandbox must not see it
 
 
 class IgnoreRules:
@@ -48,6 +49,10 @@ class IgnoreRules:
         loaded.rules = {folder: [Rule(*row) for row in rows] for folder, rows in rules.items()}
         loaded.tops, loaded.git_folders = set(tops), set(git_folders)
         return loaded
+
+    def without_private(self) -> IgnoreRules:
+        rules = {folder: [rule for rule in rules if not rule.is_private] for folder, rules in self.rules.items()}
+        return self.load([self.lead, rules, self.tops, self.git_folders])
 
     def is_gits_own(self, path: str) -> bool:
         return is_in_dot_git(path) or any(f"{path}/".startswith(f"{folder}/") for folder in self.git_folders)

@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import threading
+from collections.abc import Container
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -26,15 +27,23 @@ class Unpacker:
     below the destination is followed. `close` must be called at the end, and may come from another thread.
 
     With a `file_name`, the destination is a folder either way: a lone file goes into it, under that name.
+    `off_limits` holds folders below the destination that nothing may be merged into.
     """
 
     def __init__(
-        self, destination: Path, max_bytes: int, *, file_name: str = "", confines_links: bool = True
+        self,
+        destination: Path,
+        max_bytes: int,
+        *,
+        file_name: str = "",
+        confines_links: bool = True,
+        off_limits: Container[Path] = (),
     ) -> None:
         self.is_done = False
         self.reader = ArchiveReader(max_bytes, confines_links)
         self._destination = destination
         self._file_name = file_name
+        self._off_limits = off_limits
         self._root: Path | None = None  # in the draft
         self._draft = ExitStack()
         self._is_closed = False
@@ -113,6 +122,8 @@ class Unpacker:
     def _merge(self, new: Path, old: Path, draft: Path, undo: ExitStack) -> None:
         self._check_open()
         _check_kinds(is_folder(new), old)
+        if old in self._off_limits:
+            raise CannotUnpack(f"a running sandbox works in {str(old)!r}. Choose another destination")
         if is_folder(old):
             names = set(os.listdir(new))
             _set_aside(bytecode_of(old, names), draft, undo)

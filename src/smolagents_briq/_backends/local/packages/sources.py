@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...protocol import ARCHIVE_SUFFIXES, PackagesUnavailable
-from ..folders import follows_link_in
+from ...workdirs import follows_link_in
 
 _REQUIREMENT = re.compile(
     r"(?:[\w.-]+\s*(?P<leading_extras>\[[^\]]*\])?\s*@\s*(?=file:))?(?P<place>.+?)(?P<extras>\[[\w\s,.-]*\])?"
