@@ -1,7 +1,9 @@
+import functools
 import os
 import sys
 
 import pytest
+import smolagents.agents
 from hypothesis import HealthCheck, settings
 
 from smolagents_briq import BriqBackend, BriqExecutor, CommandBackend, LocalBackend
@@ -18,6 +20,8 @@ settings.load_profile("soak" if os.environ.get("SOAK") else "seeded")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 for name in ("BRIQ_API_KEY", "BRIQ_API_URL"):  # no test may reach a developer's real account
     os.environ.pop(name, None)
+# smolagents compiles its prompt anew for each agent and each run, which is most of what a scripted one costs.
+smolagents.agents.Template = functools.cache(smolagents.agents.Template)
 
 
 @pytest.fixture(scope="session", autouse=True)

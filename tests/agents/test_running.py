@@ -250,7 +250,6 @@ async def test_200_runs_at_once_take_no_thread_from_the_application(memory_cloud
     async def run(n):
         async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
             agent = agent_for(executor.blocking, f"answer {n}", step_callbacks=[lambda step: barrier.wait(120)])
-            agent.prompt_templates["system_prompt"] = "."  # Rendering the usual one is most of a run's cost.
             answers[n] = await run_agent(agent, "Go.")
 
     limiter = anyio.to_thread.current_default_thread_limiter()
