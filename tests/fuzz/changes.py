@@ -14,7 +14,7 @@ import smolagents  # noqa: F401 (before the instrumenting, which is only for our
 
 with atheris.instrument_imports(include=["smolagents_briq._wire.archive", "smolagents_briq._operations.review"]):
     from smolagents_briq import Limits
-    from smolagents_briq._operations.review.baselines import Baseline, Baselines
+    from smolagents_briq._operations.review.baselines import Baseline, OldTexts
     from smolagents_briq._operations.review.selection import select_all
     from smolagents_briq._wire.parsing import Malformed
 
@@ -36,7 +36,7 @@ def review(data):
     with tempfile.TemporaryDirectory() as name:
         top = Path(name).resolve()
         selection = select_all(write(top / "root", FILES), LIMITS)
-        baseline = Baseline(selection, Baselines(), None)
+        baseline = Baseline(selection, OldTexts(), None)
         for entry in selection.entries:
             if entry.size:
                 list(baseline.read_and_note(selection, entry))
@@ -46,7 +46,7 @@ def review(data):
             comparison.feed(len(manifest).to_bytes(8, "big") + manifest + contents)
             if not comparison.reader.is_complete:
                 return
-            changes = baseline.gather(list(baseline.review(comparison)))
+            changes = baseline.review(comparison)
         except Malformed:
             return
         assert changes.diff.splitlines() == re.split(r"\r?\n", changes.diff)[:-1]

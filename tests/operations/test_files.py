@@ -13,12 +13,16 @@ from support.helpers import until
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("name", ["plain.txt", "a folder/é 語.bin", "-rf", "line\nbreak", "$(x) 'q'", Path("p/q")])
-@pytest.mark.parametrize("data", [b"", bytes(range(256)) + b"\r\n"], ids=["empty", "every byte"])
-def test_any_name_and_any_bytes_cross(executor, name, data):
-    executor.upload(data, name)
-    assert executor(f"final_answer(open({str(name)!r}, 'rb').read())").output == executor.download(name) == data
-    assert Path(name).name in executor.list_files(Path(name).parent)
+def test_any_name_and_any_bytes_cross(executor):
+    names = ["plain.txt", "a folder/é 語.bin", "-rf", "line\nbreak", "$(x) 'q'", Path("p/q")]
+    for data in (b"", bytes(range(256)) + b"\r\n"):
+        for name in names:
+            executor.upload(data, name)
+            assert executor.download(name) == data
+        seen = executor(f"final_answer([open(name, 'rb').read() for name in {list(map(str, names))}])").output
+        assert seen == [data] * len(names)
+    for name in names:
+        assert Path(name).name in executor.list_files(Path(name).parent)
 
 
 def test_a_source_is_bytes_a_path_or_a_binary_file(executor, tmp_path):
@@ -103,8 +107,8 @@ def test_a_link_never_reaches_a_host_file(unisolated, tmp_path):
 
 
 @pytest.mark.parametrize("make_backend", ["briq"], indirect=True)
-def test_the_limit_is_exact(backend):
-    with BriqExecutor(backend=backend, limits=Limits(transfer_bytes=1000)) as executor:
+def test_a_transfer_has_an_exact_limit_and_a_listing_has_its_own(backend):
+    with BriqExecutor(backend=backend, limits=Limits(transfer_bytes=1000, value_bytes=100)) as executor:
         assert executor.list_files() == []
         executor.upload(bytes(1000), "f")
         assert executor.download("f") == bytes(1000)
@@ -114,6 +118,10 @@ def test_the_limit_is_exact(backend):
         executor("import os; os.truncate('f', 10**12)")
         with pytest.raises(ValueError, match="transfer_bytes"):
             executor.download("f")
+        executor.upload(b"", "folder/" + "n" * 200)
+        with pytest.raises(ValueError, match="value_bytes"):
+            executor.list_files("folder")
+        assert executor.list_files() == ["f", "folder"]
 
 
 def test_100_mib_cross_also_where_briq_allows_1_mb_a_file(backend, cloud):
@@ -164,12 +172,3 @@ def test_a_source_that_does_not_end_is_given_up(memory_cloud):
 def test_a_path_must_be_text(executor):
     with pytest.raises(TypeError, match="str or a Path, not bytes"):
         executor.download(b"file")
-
-
-@pytest.mark.parametrize("make_backend", ["briq"], indirect=True)
-def test_a_listing_has_a_limit(backend):
-    with BriqExecutor(backend=backend, limits=Limits(value_bytes=100)) as executor:
-        executor.upload(b"", "folder/" + "n" * 200)
-        with pytest.raises(ValueError, match="value_bytes"):
-            executor.list_files("folder")
-        assert executor.list_files() == ["folder"]

@@ -15,6 +15,8 @@ from support.helpers import PATIENCE, until
 from support.trees import archive, describe, file, folder, link
 
 pytestmark = pytest.mark.anyio
+# What the host does with a folder is the same whichever backend has carried it.
+on_one_backend = pytest.mark.parametrize("module_backend", ["local"], indirect=True)
 
 
 @pytest.fixture
@@ -52,6 +54,7 @@ def test_a_recursive_listing_has_every_file_and_follows_no_link(executor, projec
     assert len(executor.list_files("listed", recursive=True)) == 11
 
 
+@on_one_backend
 def test_a_folder_is_merged_into_one_that_is_there(executor, project, tmp_path):
     to, bystander = tmp_path / "to", tmp_path / "bystander"
     (to / "src").mkdir(parents=True)
@@ -105,6 +108,7 @@ def test_what_cannot_travel_is_refused_either_way(executor, tmp_path, code, word
     assert os.listdir(tmp_path) == ["source"] and "refused" not in executor.list_files()
 
 
+@on_one_backend
 @pytest.mark.parametrize(
     ("obstacle", "words"),
     [
@@ -145,6 +149,7 @@ def test_misuse_is_explained(executor, tmp_path):
     assert os.listdir(tmp_path) == ["fifo"]
 
 
+@on_one_backend
 def test_to_is_read_as_a_shell_would(executor, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "real").write_text("old")
@@ -205,6 +210,7 @@ def test_each_transfer_is_an_event(memory_cloud, tmp_path):
     ]
 
 
+@on_one_backend
 def test_a_virtual_file_is_read_to_its_end(executor):
     executor.upload(Path("/proc/self/cmdline"), "virtual")
     assert executor.download("virtual") == Path("/proc/self/cmdline").read_bytes() != b""

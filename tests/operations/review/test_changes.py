@@ -194,6 +194,26 @@ def test_a_long_file_gets_a_short_diff_and_a_huge_one_a_binary_patch(executor, t
     assert describe(root) == describe(twin) and (root / "huge").read_text().endswith("more\n")
 
 
+@on_one_backend
+def test_line_ends_that_git_converts_come_back_as_the_code_left_them(executor, there, tmp_path):
+    root = repository(tmp_path, {".gitattributes": "* text=auto eol=crlf", "f": "a\r\nb\r\n"})
+    executor.upload(root, there, gitignore=True)
+    assert shell(executor, "git status --porcelain 2>/dev/null && sed -i s/a/A/ f", there) == ""
+    changes = executor.changes(there)
+    git(root, "apply", "--check", input=changes.diff.encode())
+    changes.apply()
+    assert (root / "f").read_bytes() == b"A\r\nb\r\n"
+
+
+@on_one_backend
+def test_a_package_with_bytecode_can_become_a_file(executor, there, tmp_path):
+    root = write(tmp_path, {".gitignore": "*.pyc", "d/m.py": "", "d/__pycache__/m.cpython-311.pyc": ""})
+    executor.upload(root, there, gitignore=True)
+    shell(executor, "rm -r d; printf new > d", there)
+    executor.changes(there).apply()
+    assert (root / "d").read_text() == "new"
+
+
 def replace(path, make):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     make(path)

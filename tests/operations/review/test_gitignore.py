@@ -30,6 +30,7 @@ def test_what_git_ignores_stays_behind(executor, there, tmp_path, home):
         ".gitignore": ignoring,
         "build/tracked": "",
         "old.log": "",
+        "git~10/f": "",
         "caf\udce9": "",
         "out": ("/etc/hostname",),
     }
@@ -279,6 +280,26 @@ def test_a_sparse_and_shallow_clone_with_a_split_index_arrives_clean(executor, t
     executor.upload(tmp_path / "clone", there, gitignore=True)
     asked = "git status --porcelain && git log --format=%s && git sparse-checkout list && ls"
     assert shell(executor, asked, there) == "Second\nin\nin\n"
+
+
+def test_a_dirty_index_arrives_as_it_is(executor, there, tmp_path):
+    root = repository(tmp_path, {"f": "1", "untracked": ""})
+    for contents, command in [("stashed", "stash"), ("staged", "add f"), ("edited", "rm --cached untracked")]:
+        git(write(root, {"f": contents}), *command.split())
+    git(write(root, {"new": ""}), "add", "--intent-to-add", "new")
+    git(root, "update-index", "--untracked-cache", "--index-version=4")
+    expected = git(root, "status", "--porcelain") + git(root, "stash", "list")
+    executor.upload(root, there, gitignore=True)
+    assert shell(executor, "git status --porcelain && git stash list", there) == expected
+
+
+def test_a_sparse_index_is_read_with_either_kind_of_hash(executor, there, tmp_path):
+    for kind in ("sha1", "sha256"):
+        git(tmp_path, "init", "-q", f"--object-format={kind}", kind)
+        root = repository(tmp_path / kind, {".gitignore": "*.log", "in/a.log": "", "out/f": ""})
+        git(root, "sparse-checkout", "set", "--sparse-index", "in")
+        executor.upload(root, f"{there}/{kind}", gitignore=True)
+        assert shell(executor, "git status --porcelain && ls *", f"{there}/{kind}") == "a.log\n"
 
 
 def test_a_second_upload_moves_a_branch_that_has_since_been_packed(executor, there, tmp_path):

@@ -44,6 +44,8 @@ class _Patch:
         self._root = root
         self._changes = {change.path: change for change in changes}
         self._needed_folders = folders_above(change.path for change in changes if change.new)
+        self._stale_bytecode = self._find_bytecode()
+        self._to_remove = self._stale_bytecode | {root / change.path for change in changes if not change.new}
 
     def check(self) -> None:
         root, changes = self._root, self._changes.values()
@@ -76,7 +78,9 @@ class _Patch:
         arriving.sort(key=_is_link)  # Links come last, for disks to which two names are the same.
         for number, change in enumerate(arriving):
             self._prepare(change, draft / str(number))
-        self._remove_bytecode()
+        for file in self._stale_bytecode:
+            with suppress(FileNotFoundError, PermissionError):  # It may be another user's.
+                file.unlink()
         for change in self._changes.values():
             if not change.new:
                 self._delete(change.path)
@@ -97,8 +101,9 @@ class _Patch:
             return holds(self._root, entry, change.old) or holds(self._root, entry, change.new)
         if not change.new:
             return change.path in self._needed_folders
-        inside = (f"{change.path}/{entry.path}" for entry in walk(place) if entry.kind != "folder")
-        return not change.old and all(path in self._changes and not self._changes[path].new for path in inside)
+        # A folder may become a file or a link if nothing would be left in it.
+        inside = (place / entry.path for entry in walk(place) if entry.kind != "folder")
+        return not change.old and all(path in self._to_remove for path in inside)
 
     def _leads_out(self, change: Change) -> bool:
         if not _is_link(change):
@@ -119,16 +124,13 @@ class _Patch:
             if change.old:
                 keep_permissions(self._root / change.path, file, stays_executable=False)
 
-    def _remove_bytecode(self) -> None:
+    def _find_bytecode(self) -> set[Path]:
+        """What Python has cached for the files that change."""
+        places = {self._root / path for path in self._changes}
         names = defaultdict(set)
-        for path in self._changes:
-            folder, _, name = path.rpartition("/")
-            names[self._root / folder].add(name)
-        for place in filter(_is_real, names):
-            for file in bytecode_of(place, names[place]):
-                if file.relative_to(self._root).as_posix() not in self._changes:
-                    with suppress(FileNotFoundError, PermissionError):  # It may be another user's.
-                        file.unlink()
+        for place in places:
+            names[place.parent].add(place.name)
+        return {file for folder in filter(_is_real, names) for file in bytecode_of(folder, names[folder])} - places
 
     def _delete(self, path: str) -> None:
         """Folders that this empties go too, as they do with git."""

@@ -43,6 +43,8 @@ _PACKED_BRANCH = re.compile(rb"^([0-9a-f]+) (refs/heads/\S+)$", re.MULTILINE)
 # git sets these while it runs a hook, and they would lead to that hook's repository.
 _FOREIGN_VARIABLES = ("GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_WORK_TREE", "GIT_CONFIG")
 _SHA256_CONFIG = "[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = sha256\n"
+# The index may hold a cache that is valid only at its first place, of which git would warn at every `status`.
+_NO_UNTRACKED_CACHE = b"[core]\n\tuntrackedCache = false\n"
 _LIST_SETTINGS = ["config", "--list", "-z"]
 
 
@@ -75,7 +77,7 @@ class Repository:
         yield from _files_in(self.shared_folder, _SHARED_FILES)
         for entry, place in _files_in(self.shared_folder / "objects", _OBJECT_FILES):
             yield entry._replace(path=f"objects/{entry.path}".rstrip("/")), place
-        config = _format_settings(self.settings)
+        config = _format_settings(self.settings) + _NO_UNTRACKED_CACHE
         yield Entry("config", "file", len(config)), config
         # A branch that an earlier upload or the code has left in a file of its own would hide a packed one.
         for commit, name in _PACKED_BRANCH.findall(_read_if_there(self.shared_folder / "packed-refs")):

@@ -70,7 +70,14 @@ class _GitWalk:
     def select(self, max_bytes: int) -> Selection:
         selection, root = self._selection, self._root
         if not git_folder_of(root):
-            self._look_above()
+            if (root / ".git").is_file():
+                raise CannotPack(
+                    "its .git file leads to no repository. Run `git worktree repair`, or remove the file"
+                )
+            if not self._join_repository_above():
+                settings = self._settings[""] = users_settings(self._timeout)
+                selection.rules = IgnoreRules()
+                selection.rules.rules[""] = read_rules(users_ignore_file(root, settings), settings)
         entries = within_limits(self._walk(), max_bytes)
         # A folder that held only ignored files stays behind with them.
         wanted = {
@@ -82,28 +89,24 @@ class _GitWalk:
         selection.entries = [entry for entry in entries if entry.path in wanted]
         return selection
 
-    def _look_above(self) -> None:
-        """A folder inside a repository obeys its rules, unless that repository ignores the whole of it."""
+    def _join_repository_above(self) -> bool:
+        """Take the rules and the index of the repository that the root is in, unless it ignores the whole root."""
         root, rules = self._root, self._selection.rules
-        if (root / ".git").is_file():
-            raise CannotPack("its .git file leads to no repository. Run `git worktree repair`, or remove the file")
         for top in root.parents:
             if git_folder := git_folder_of(top):
-                repository = Repository(top, git_folder, self._timeout)
-                lead = root.relative_to(top).as_posix()
-                self._begin_repository(repository, "")
-                for folder in folders_above([lead]):
-                    self._read_gitignore(top / folder, folder, repository.settings)
-                tracked = [
-                    path.removeprefix(f"{lead}/") for path in repository.tracked if path.startswith(f"{lead}/")
-                ]
-                if tracked or not rules.ignores(lead, is_folder=True):
-                    rules.lead, self._settings[""] = f"{lead}/", repository.settings
-                    return self._track("", tracked)
                 break
-        settings = self._settings[""] = users_settings(self._timeout)
-        self._selection.rules = IgnoreRules()
-        self._selection.rules.rules[""] = read_rules(users_ignore_file(root, settings), settings)
+        else:
+            return False
+        repository, lead = Repository(top, git_folder, self._timeout), root.relative_to(top).as_posix()
+        self._begin_repository(repository, "")
+        for folder in folders_above([lead]):
+            self._read_gitignore(top / folder, folder, repository.settings)
+        tracked = [path.removeprefix(f"{lead}/") for path in repository.tracked if path.startswith(f"{lead}/")]
+        if not tracked and rules.ignores(lead, is_folder=True):
+            return False
+        rules.lead, self._settings[""] = f"{lead}/", repository.settings
+        self._track("", tracked)
+        return True
 
     def _walk(self) -> Iterator[Entry]:
         for entry in walk(self._root, self._keeps):
@@ -113,13 +116,11 @@ class _GitWalk:
 
     def _keeps(self, entry: Entry) -> bool:
         rules, path = self._selection.rules, entry.path
-        if entry.kind == "special" or rules.is_gits_own(path):
+        if entry.kind == "special" or path.rpartition("/")[2] == ".git":  # `_enter` gives the parts of a .git.
             return False
-        return (
-            path in self._tracked
-            or path in self._tracked_folders
-            or not rules.ignores(path, entry.kind == "folder")
-        )
+        if path in self._tracked or path in self._tracked_folders:
+            return True
+        return not (rules.is_gits_own(path) or rules.ignores(path, entry.kind == "folder"))
 
     def _enter(self, path: str) -> Iterator[Entry]:
         """Read a folder's rules. If a repository begins there, give the entries of its `.git`."""
