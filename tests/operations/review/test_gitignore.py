@@ -246,7 +246,7 @@ def test_the_remedy_for_each_pointer_of_the_users_own_works(executor, there, tmp
         assert shell(executor, "git status --porcelain && git show HEAD:f", f"{there}/{name}") == "1"
 
 
-def test_no_file_that_a_repository_names_reaches_the_sandbox(executor, there, tmp_path, monkeypatch):
+def test_no_file_that_a_repository_names_reaches_the_sandbox(executor, there, tmp_path, home, monkeypatch):
     write(tmp_path, {"one": "SECRET\n*.one", "two": "SECRET\n*.two", "included": "[user]\nname = SECRET"})
     root = write(repository(tmp_path / "root", {"f": ""}), {"a.one": "", "a.two": ""})
     git(root, "config", "core.excludesFile", tmp_path / "one")
@@ -259,6 +259,11 @@ def test_no_file_that_a_repository_names_reaches_the_sandbox(executor, there, tm
     assert arrived(executor, there) == ["f"]
     shell(executor, "touch b.one b.two g", there)
     assert executor.changes(there).added == ["g"]
+    write(home, {".gitconfig": "[core]\nexcludesFile = .ignore"})
+    executor.upload(
+        write(tmp_path / "plain", {".ignore": ("../one",), "a.one": ""}), f"{there}-plain", gitignore=True
+    )
+    assert executor.list_files(f"{there}-plain") == [".ignore"] and not executor.changes(f"{there}-plain")
     assert sent and b"SECRET" not in b"".join(sent)
 
 

@@ -16,9 +16,18 @@ _WITHOUT_LAST_SPACES = re.compile(rb"(?: *(?:\\.|[^\\ ]))*", re.DOTALL)
 _STARS = re.compile(rb"(?<![^/])\*{3,}(?![^/])")  # git reads these as two
 
 
-def users_ignore_file(top: Path, settings: Settings) -> Path:
+def read_global_excludes(top: Path, settings: Settings, own_settings: Settings) -> list[Rule]:
+    """They are private if the checkout decides which file this is: by its own settings, or as a link in it."""
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
-    return Path(os.path.realpath(top / os.path.expanduser(dict(settings).get("core.excludesfile", default))))
+    file = os.path.expanduser(dict(settings).get("core.excludesfile", default))
+    is_private = "core.excludesfile" in dict(own_settings) or not os.path.isabs(file)
+    return read_rules(Path(os.path.realpath(top / file)), settings, is_private)
+
+
+def read_info_exclude(git_folder: Path, settings: Settings) -> list[Rule]:
+    file = git_folder / "info/exclude"
+    real = Path(os.path.realpath(file))
+    return read_rules(real, settings, is_private=real != file)
 
 
 def read_rules(file: Path, settings: Settings, is_private: bool = False) -> list[Rule]:

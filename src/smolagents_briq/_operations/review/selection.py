@@ -15,7 +15,7 @@ from ..._limits import Limits
 from ..._wire.archive.format import Entry
 from ..._wire.archive.ignoring import IgnoreRules, folders_above
 from ..._wire.archive.packing import CannotPack, portable, scan, walk, within_limits
-from .ignore_files import read_rules, users_ignore_file
+from .ignore_files import read_global_excludes, read_info_exclude, read_rules
 from .repositories import Place, Repository, Settings, git_folder_of, shared_folder_of, users_settings
 
 
@@ -77,7 +77,7 @@ class _GitWalk:
             if not self._join_repository_above():
                 settings = self._settings[""] = users_settings(self._timeout)
                 selection.rules = IgnoreRules()
-                selection.rules.rules[""] = read_rules(users_ignore_file(root, settings), settings)
+                selection.rules.rules[""] = read_global_excludes(root, settings, [])
         entries = within_limits(self._walk(), max_bytes)
         # A folder that held only ignored files stays behind with them.
         wanted = {
@@ -141,15 +141,9 @@ class _GitWalk:
 
     def _begin_repository(self, repository: Repository, key: str) -> None:
         rules, settings = self._selection.rules, repository.settings
-        exclude = repository.shared_folder / "info/exclude"
-        real_exclude = Path(os.path.realpath(exclude))
-        # A repository can name any file of the host's as one of these two, by a setting or by a link.
-        files = [
-            (users_ignore_file(repository.top, settings), "core.excludesfile" in dict(repository.own_settings)),
-            (real_exclude, real_exclude != exclude),
-        ]
         rules.tops.add(key)
-        rules.rules[key] = [rule for file, is_private in files for rule in read_rules(file, settings, is_private)]
+        rules.rules[key] = read_global_excludes(repository.top, settings, repository.own_settings)
+        rules.rules[key] += read_info_exclude(repository.shared_folder, settings)
 
     def _read_gitignore(self, folder: Path, key: str, settings: Settings) -> None:
         file = folder / ".gitignore"
