@@ -153,6 +153,34 @@ def test_an_undo_puts_back_only_the_files_that_differ(source):
     )
 
 
+def test_the_free_locks_of_a_projects_module_come_back(source, target):
+    module = (
+        "import queue, threading\nLOCK, HELD, JOBS = threading.Lock(), threading.Lock(), queue.Queue()\n"
+        "class Store:\n    def __init__(self): self.lock = threading.RLock()\nSTORE = Store()\n"
+        "def take():\n    with LOCK, STORE.lock: return JOBS.get()"
+    )
+    source.upload(module.encode(), "jobs.py")
+    source("import jobs; from jobs import LOCK; jobs.HELD.acquire(); jobs.JOBS.put(1)")
+    assert list(target.restore(source.snapshot())) == ["jobs.HELD"]
+    assert target("jobs.take(), LOCK is jobs.LOCK, jobs.JOBS.put(2), jobs.take()").output == "(1, True, None, 2)"
+
+
+@pytest.mark.parametrize("other", ["1", "(n for n in [])", "Hooked()"])
+def test_a_snapshot_keeps_nothing_alive(source, other):
+    source("import gc, weakref\nclass Thing: pass\nclass Hooked:\n    def __reduce__(self): return int, ()")
+    source(f"thing = Thing(); reference = weakref.ref(thing); other = {other}; gc.disable()")
+    source.snapshot()
+    assert source("del thing; reference() is None").output == "True"
+
+
+def test_a_module_of_the_project_may_have_the_name_of_a_library(source, target):
+    for name in ("numpy", "pandas", "matplotlib"):
+        source.upload(b"n = 1", f"{name}.py")
+    source("import numpy, pandas, matplotlib")
+    assert target.restore(source.snapshot()) == {}
+    assert target("numpy.n + pandas.n + matplotlib.n").output == "3"
+
+
 def test_a_deep_list_is_named_and_the_kernel_lives(source):
     source(
         "import sys; sys.setrecursionlimit(10**6); deep = []\nfor _ in range(100_000): deep = [deep]\nalias = deep"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import operator
 import pickle
 import re
 import sys
@@ -43,6 +44,11 @@ def reduce_array(array: Any, folders: Collection[str]) -> Reduction:
         is_copied = plain.nbytes <= _MAX_COPY or not raw.flags.writeable
         memory, offset = pickle.PickleBuffer(raw), None if is_copied else 0
     return in_steps(array, rebuilders.array, (kind, plain.shape, plain.dtype, plain.strides, memory, offset), steps)
+
+
+def reduce_row(row: Any, folders: Collection[str]) -> Reduction:
+    """A row of a structured array is a view of it, unlike any other scalar."""
+    return None if row.base is None else (operator.getitem, (sys.modules["numpy"].asarray(row), ()))
 
 
 def _as_class(array: Any, create: Any, arguments: Any, steps: list[Step]) -> Reduction:

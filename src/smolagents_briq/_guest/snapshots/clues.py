@@ -8,13 +8,22 @@ _ASSIGNS = r"[ \t]*[-+*/|]?=(?!=)"
 _MUTATES = r"\.(?:append|extend|insert|add|update|setdefault|pop|remove|discard|clear)\("
 _PATTERNS = {
     "assigned": rf"(?<![\w.])(\w+(?:\.\w+)+){_ASSIGNS}",  # math.pi = 3
+    "set": r"""(?:setattr|patch\.object)\([ \t]*([\w.]+),[ \t]*["'](\w+)["']""",  # setattr(math, "pi", 3)
+    "patched": r"""\bpatch\([ \t]*["'](\w+(?:\.\w+)+)["']""",  # mock.patch("math.pi", 3)
     "mutated": rf"(?<![\w.])(\w+(?:\.\w+)+)(?:\[[^\]\n]{{1,200}}\]{_ASSIGNS}|{_MUTATES})",  # codes.table[1] = 2
     "descriptors": r"(?m)(?:^|;)[ \t]*([\w, ]{1,80})=[\w. ]{0,80}?\b(?:os\.(?:open|pipe|dup)|mkstemp|fileno)\(",
     "temporary": r"""["' ](/tmp/[\w.-]+)(?![\w./-])""",
     "imported": r"(?:\bimport|\bfrom)[ \t]+(\w+)",
-    "seeded": r"(seed)\w{0,20}\(|random\.(?:set_?state)\(",
+    "seeded": r"(seed)\w{0,20}\(|random\.(set_?state)\(",
 }
-_HINTS = {"descriptors": ("os.", "mkstemp", "fileno"), "temporary": ("/tmp/",), "seeded": ("seed", "state")}
+# A source that has none of these texts is not searched for that kind.
+_HINTS = {
+    "set": ("setattr", "patch"),
+    "patched": ("patch",),
+    "descriptors": ("os.", "mkstemp", "fileno"),
+    "temporary": ("/tmp/",),
+    "seeded": ("seed", "state"),
+}
 
 Clues = dict[str, set[str]]
 
@@ -24,4 +33,4 @@ def find_clues(source: str, clues: Clues) -> None:
     for kind, pattern in _PATTERNS.items():
         found = clues.setdefault(kind, set())
         if any(hint in source for hint in _HINTS.get(kind, (".", "import"))):
-            found.update(re.findall(pattern, source))
+            found.update(".".join(filter(None, match.groups())) for match in re.finditer(pattern, source))

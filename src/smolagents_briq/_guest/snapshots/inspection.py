@@ -92,6 +92,18 @@ def is_data(value: object, max_items: int, also: Callable[[Any], bool] = lambda 
     return True
 
 
+def reach(starts: list[Any], members: Callable[[Any], list[Any]], limit: int) -> dict[int, Any]:
+    """By id, the objects that are nearest to the starts, but for numbers and texts."""
+    found, pending = {id(each): each for each in starts}, list(starts)
+    for value in pending:
+        if len(found) >= limit:
+            break
+        new = {id(each): each for each in members(value) if type(each) not in ATOMS and id(each) not in found}
+        found |= new
+        pending += new.values()
+    return found
+
+
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of compiled code, with each text that has a slash in it changed."""
     if type(value) is CodeType:

@@ -20,10 +20,10 @@ from .inspection import ATOMS, attributes_of, find_in_classes, module_name_of
 # Nothing that these hold reaches the code, and they are most of a new kernel's modules.
 _MACHINERY = {"_briq", "IPython", "ipykernel", "jupyter_client", "prompt_toolkit", "traitlets", "tornado", "zmq"}
 _OF_THE_PROCESS = (("sys", "stdin"), ("sys", "stdout"), ("sys", "stderr"), ("os", "environ"), ("os", "environb"))
-_MARKS = (("argparse", "SUPPRESS"),)  # texts that are told by their identity
+_MARKS = (("argparse", "SUPPRESS"), ("math", "nan"), ("numpy", "nan"))  # values that are told by their identity
 _NOT_PATCHES = ("stdin", "stdout", "stderr", "path", "argv", "modules")  # of `sys`
 _IMMUTABLE_TYPE = 1 << 8
-_COPIED = (list, dict, set, bytearray, str)
+_COPIED = (list, dict, set, bytearray, str, float)
 _MAX_MEMBERS = 256  # A larger dict is a table or a cache, whose members nobody knows by their identity.
 
 
@@ -118,7 +118,7 @@ class Modules:
 
     def _follow(self, clues: Clues, namespace: dict[str, Any], prefix: str) -> None:
         self.is_seeded = self.is_seeded or bool(clues["seeded"])
-        for name in sorted(clues["assigned"]):
+        for name in sorted(clues["assigned"] | clues["set"] | clues["patched"]):
             *path, key = name.split(".")
             holder = _resolve(namespace, path)
             self.assigned.setdefault(id(holder), set()).add(key)
@@ -219,7 +219,8 @@ def _above(path: str, module_name: str, steps: int) -> str:
 
 
 def _resolve(namespace: dict[str, Any], path: list[str]) -> Any:
-    value = namespace.get(path[0])
+    """A module may be known by its name alone, inside a function or in the text given to `mock.patch`."""
+    value = namespace.get(path[0], sys.modules.get(path[0]))
     for key in path[1:]:
         value = attributes_of(value).get(key)
     return value

@@ -153,6 +153,9 @@ class Pickler(pickle.Pickler):
             ):
                 return rebuilders.lookup, (place.module, place.keys[0])
         if is_class:
+            if len(names := [each.__qualname__ for each in type.__subclasses__(value)]) > 1:
+                order = Call(functools.partial, rebuilders.order_subclasses, value, names)
+                self.changes.append((f"the subclasses of {value.__name__}", order))
             return self._definitions.reduce_class(value)
         if type(value) is _CACHED_FUNCTION:
             return self._reduce_cached_function(value)

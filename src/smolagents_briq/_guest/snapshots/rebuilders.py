@@ -20,6 +20,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType, TracebackType
 from typing import Any
@@ -227,6 +228,15 @@ def order_class(kind: type, names: list[str]) -> type:
     return kind
 
 
+def order_subclasses(kind: type, names: list[str]) -> None:
+    """Put `__subclasses__()` in the order of their definition. A class goes to the end when its bases are set."""
+    places = {name: place for place, name in enumerate(names)}
+    present: list[type] = type.__subclasses__(kind)
+    wanted = sorted(present, key=lambda subclass: places.get(subclass.__qualname__, len(names)))
+    for subclass in wanted if wanted != present else ():
+        assign(subclass, {"__bases__": subclass.__bases__})
+
+
 def register_subclasses(kind: abc.ABCMeta, subclasses: list[type]) -> type:
     for subclass in subclasses:
         abc.ABCMeta.register(kind, subclass)
@@ -364,6 +374,21 @@ def _idle() -> Iterator[None]:
     yield
 
 
+def dict_iterator(mapping: dict[Any, Any], part: str, length: int, left: int) -> Iterator[Any]:
+    if dict.__len__(mapping) != length:
+        raise pickle.UnpicklingError("it holds an iterator that is inside its own dict")
+    iterator: Iterator[Any] = iter(getattr(dict, part)(mapping))
+    deque(itertools.islice(iterator, length - left), maxlen=0)
+    return iterator
+
+
+def context_variable(name: str, default: list[Any], value: list[Any]) -> ContextVar[Any]:
+    variable: ContextVar[Any] = ContextVar(name, default=default[0]) if default else ContextVar(name)
+    if value:
+        variable.set(value[0])
+    return variable
+
+
 def dead_reference(kind: Any) -> Any:
     return weakref.ref.__new__(kind, set())
 
@@ -464,6 +489,11 @@ def set_pandas_options(options: dict[str, Any]) -> None:
 def add_accessor(kind: str, name: str, accessor: type) -> None:
     if name not in vars(lookup("pandas", kind)):  # A library adds its own as it is imported.
         lookup("pandas.api.extensions", f"register_{kind.lower()}_accessor")(name)(accessor)
+
+
+def add_colormap(name: str, colormap: Any) -> None:
+    if name not in (colormaps := lookup("matplotlib", "colormaps")):  # A library adds its own as it is imported.
+        colormaps.register(colormap, name=name)
 
 
 def set_pyplot_figures(figures: list[tuple[int, Any]]) -> None:

@@ -11,8 +11,10 @@ from __future__ import annotations
 
 import gc
 import io
+import math
 import pickle
 import re
+import struct
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -20,12 +22,13 @@ from types import FunctionType, ModuleType
 from typing import IO, Any
 
 from .failures import Holders, describe
-from .inspection import ATOMS, CONTAINERS, find_in_classes, members_of
+from .inspection import ATOMS, CONTAINERS, find_in_classes, members_of, reach
 from .instances import default_reduction
 from .pickler import CarefulPickler, Context, Pickler
 
 Record = tuple[str | None, str, Any]
 _NEAR, _FAR = 500, 50_000  # how many objects are searched for the parts of a library's object
+_NAN = pickle.BINFLOAT + struct.pack(">d", math.nan)
 _HAS_SECRET = "it holds a value of secret_env"
 
 
@@ -43,6 +46,7 @@ class Sink:
 
     def __init__(self, file: IO[bytes] | None, limit: float, secrets: Collection[str]) -> None:
         self.file = file
+        self.has_nan = False
         self._left = limit
         self._secrets = [re.compile(re.escape(each.encode("utf-8", "surrogatepass"))) for each in secrets]
 
@@ -50,6 +54,7 @@ class Sink:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
         if any(secret.search(view) for secret in self._secrets):
             raise pickle.PicklingError(_HAS_SECRET)
+        self.has_nan = self.has_nan or (type(data) is bytes and _NAN in data)
         self._left -= len(view)
         if self._left < 0:
             raise NoRoom(OverflowError())
@@ -114,10 +119,10 @@ class Writer:
             pickler.dump({"skipped": self.report, "has_hooks": self._context.has_hooks})
         except NoRoom as error:
             (cause,) = error.args
-            if not self._must_be_careful(counts):
+            if not self._must_be_careful(counts, sink):
                 raise OverflowError(culprit) if isinstance(cause, OverflowError) else cause from None
             return None
-        return None if self._must_be_careful(counts) or len(self._deep) > deep_count else failures
+        return None if self._must_be_careful(counts, sink) or len(self._deep) > deep_count else failures
 
     def _wanted(self, pickler: Pickler) -> Iterator[Record]:
         yield from (record for record in self._records if label_of(record) not in self.skipped)
@@ -142,9 +147,12 @@ class Writer:
     def _count_references(self) -> list[int]:
         return [] if self._is_careful else list(map(sys.getrefcount, self._containers))
 
-    def _must_be_careful(self, counts: list[int]) -> bool:
-        """A pickler keeps a reference to all that it has written, so a count shows what it has copied."""
-        if self._is_careful or not any(map(int.__gt__, self._count_references(), counts)):
+    def _must_be_careful(self, counts: list[int], sink: Sink) -> bool:
+        """Whether it has copied what a module holds.
+
+        A pickler keeps a reference to all that it has written, so a count shows that. It keeps none to a float.
+        """
+        if self._is_careful or not (sink.has_nan or any(map(int.__gt__, self._count_references(), counts))):
             return False
         self._is_careful = True
         return True
@@ -179,9 +187,9 @@ class Writer:
             with suppress(Exception):  # Whatever is wrong with it shows when it is written.
                 if label_of(record) in detached or not pickler.is_librarys(record[2]):
                     continue
-                near = _reach(record[2], lambda each: _held_by(each, self._context), _NEAR)
+                near = reach([record[2]], lambda each: _held_by(each, self._context), _NEAR)
                 if parts := [key for key in near if key in variables and key != id(record[2])]:
-                    saved = _reach(record[2], lambda each: self._members(pickler, each), _FAR)
+                    saved = reach([record[2]], lambda each: self._members(pickler, each), _FAR)
                     for key in parts if len(saved) < _FAR else ():
                         if key not in saved:
                             reason = f"it comes back as a copy, which is no longer a part of {label_of(record)}"
@@ -211,15 +219,3 @@ def _is_mutable(value: object, context: Context) -> bool:
 def _held_by(value: Any, context: Context) -> list[Any]:
     is_large = type(value) in CONTAINERS and len(value) > _NEAR
     return gc.get_referents(value) if not is_large and (type(value) is tuple or _is_mutable(value, context)) else []
-
-
-def _reach(start: object, members: Callable[[Any], list[Any]], limit: int) -> dict[int, Any]:
-    """By id, the objects that are nearest to the start."""
-    found, pending = {id(start): start}, [start]
-    for value in pending:
-        if len(found) >= limit:
-            break
-        new = {id(each): each for each in members(value) if type(each) not in ATOMS and id(each) not in found}
-        found |= new
-        pending += new.values()
-    return found

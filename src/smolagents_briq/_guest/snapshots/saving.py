@@ -69,7 +69,8 @@ def save(
         try:
             writer.write(file)
         except NeedsFork:
-            context.may_call_hooks, context.ready = True, particular.reduce_before_fork(folders)
+            context.may_call_hooks = True
+            context.ready |= particular.reduce_before_fork(folders)
         else:
             return writer.report
         return _write_in_fork(writer, file)
@@ -123,7 +124,8 @@ def _context(modules: Modules, tools: Mapping[str, object], folders: list[str], 
         members = attributes_of(value) if type(value) is ModuleType else None
         if members and id(members) not in modules.namespaces and is_apart(members.get("__name__")):
             modules.namespaces[id(members)] = value  # Its functions may be met first.
-    return Context(modules, {id(tool): name for name, tool in tools.items()}, folders, values)
+    names = {id(tool): name for name, tool in tools.items()}
+    return Context(modules, names, folders, values, ready=particular.reduce_locks_of_project(modules))
 
 
 def _changes(changed: dict[str, settings.Setting], modules: Modules) -> Iterator[Record]:

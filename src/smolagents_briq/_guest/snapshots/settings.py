@@ -29,13 +29,17 @@ _STOCK_DIALECTS = ("excel", "excel-tab", "unix")
 
 def describe_present() -> dict[str, str]:
     """The decimal context is left out, and so is always saved, since a variable may hold it."""
-    return {name: repr(setting) for name, setting in _of_standard_library() if setting[0] != "decimal"}
+    return {name: repr(setting) for name, setting in _of_standard_library() if name != "decimal.setcontext"}
 
 
 def changed(first: dict[str, str]) -> dict[str, Setting]:
     """By name, each setting that differs from what `describe_present` found, or from its library's default."""
-    standard = {name: setting for name, setting in _of_standard_library() if first.get(name) != repr(setting)}
-    return standard | dict(_of_libraries())
+    found = {name: setting for name, setting in _of_standard_library() if first.get(name) != repr(setting)}
+    for name, read in (("numpy", _of_numpy), ("pandas", _of_pandas), ("matplotlib", _of_matplotlib)):
+        # A file of the code's may have the library's name.
+        if (library := sys.modules.get(name)) and hasattr(library, "__path__"):
+            found.update(read(library))
+    return found
 
 
 def random_states() -> dict[str, Setting]:
@@ -72,12 +76,34 @@ def _of_standard_library() -> Iterator[tuple[str, Setting]]:
         usual = mimetypes.MimeTypes(filter(os.path.isfile, mimetypes.knownfiles)).types_map[True]
         for suffix, kind in mimetypes.types_map.items() - usual.items():
             yield f"the type of {suffix}", _call("mimetypes", "add_type", kind, suffix)
+    if decimal := modules.get("decimal"):
+        for name in ("prec", "rounding"):  # A new thread's context starts from these.
+            value = getattr(decimal.DefaultContext, name)
+            yield f"the default decimal {name}", _call("decimal", "DefaultContext.__setattr__", name, value)
+    if (mock := modules.get("unittest.mock")) and (patchers := list(mock._patch._active_patches)):
+        yield "the patches of unittest.mock", _call(mock.__name__, "_patch._active_patches.extend", patchers)
+    if sqlite := modules.get("_sqlite3"):
+        for (kind, _), adapter in sqlite.adapters.items():
+            if not _is_of_sqlite(adapter):
+                yield f"the sqlite3 adapter of {kind.__name__}", _call("sqlite3", "register_adapter", kind, adapter)
+        for name, converter in sqlite.converters.items():
+            if not _is_of_sqlite(converter):
+                yield f"the sqlite3 converter {name}", _call("sqlite3", "register_converter", name, converter)
+    if tree := modules.get("xml.etree.ElementTree"):
+        for uri, prefix in tree._namespace_map.items():
+            yield f"the XML prefix {prefix}", _call(tree.__name__, "register_namespace", prefix, uri)
     if logging := modules.get("logging"):
         yield from _of_logging(logging)
 
 
+def _is_of_sqlite(function: object) -> bool:
+    return getattr(function, "__module__", None) == "sqlite3.dbapi2"
+
+
 def _of_logging(logging: Any) -> Iterator[tuple[str, Setting]]:
     yield "logging.disable", _call("logging", "disable", logging.root.manager.disable)
+    if logging._warnings_showwarning:
+        yield "logging.captureWarnings", _call("logging", "captureWarnings", True)
     for level, name in logging._levelToName.items():
         yield f"the logging level {name}", _call("logging", "addLevelName", level, name)
     for name, logger in [(None, logging.root), *logging.root.manager.loggerDict.items()]:
@@ -93,40 +119,42 @@ def _of_logging(logging: Any) -> Iterator[tuple[str, Setting]]:
             )
 
 
-def _of_libraries() -> Iterator[tuple[str, Setting]]:
-    modules = sys.modules
-    if numpy := modules.get("numpy"):
-        # From NumPy 2.1 on these belong to the context, so a new one has the defaults.
-        has_defaults = numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0"
-        for getter, setter in (("get_printoptions", "set_printoptions"), ("geterr", "seterr")):
-            options, defaults = getattr(numpy, getter)(), Context().run(getattr(numpy, getter))
-            if options := {
-                key: value for key, value in options.items() if not has_defaults or value != defaults[key]
-            }:
-                yield f"numpy.{setter}", _call("numpy", setter, **options)
-    if config := modules.get("pandas._config.config"):
-        options = {}
-        for name, option in config._registered_options.items():
-            value = config._global_config
-            for key in name.split("."):
-                value = value[key]
-            if value is not option.defval and value != option.defval:
-                options[name] = value
-        if options:
-            yield "pandas.set_option", _call(_REBUILDERS, "set_pandas_options", options)
-    for kind in ("DataFrame", "Series", "Index") if "pandas" in modules else ():
-        for name, member in vars(getattr(modules["pandas"], kind)).items():
+def _of_numpy(numpy: Any) -> Iterator[tuple[str, Setting]]:
+    # From NumPy 2.1 on these belong to the context, so a new one has the defaults.
+    has_defaults = numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0"
+    for getter, setter in (("get_printoptions", "set_printoptions"), ("geterr", "seterr")):
+        present, defaults = getattr(numpy, getter)(), Context().run(getattr(numpy, getter))
+        if options := {key: value for key, value in present.items() if not has_defaults or value != defaults[key]}:
+            yield f"numpy.{setter}", _call("numpy", setter, **options)
+
+
+def _of_pandas(pandas: Any) -> Iterator[tuple[str, Setting]]:
+    config, options = sys.modules["pandas._config.config"], {}
+    for name, option in config._registered_options.items():
+        value = config._global_config
+        for key in name.split("."):
+            value = value[key]
+        if value is not option.defval and value != option.defval:
+            options[name] = value
+    if options:
+        yield "pandas.set_option", _call(_REBUILDERS, "set_pandas_options", options)
+    for kind in ("DataFrame", "Series", "Index"):
+        for name, member in vars(getattr(pandas, kind)).items():
             accessor = getattr(member, "_accessor", None)
             if isinstance(accessor, type) and not accessor.__module__.startswith("pandas."):
                 yield f"the accessor {kind}.{name}", _call(_REBUILDERS, "add_accessor", kind, name, accessor)
-    if matplotlib := modules.get("matplotlib"):
-        # Read as a plain dict, since asking for the backend would choose one.
-        first = dict(dict.items(matplotlib.rcParamsOrig))
-        options = {key: value for key, value in dict.items(matplotlib.rcParams) if value != first.get(key)}
-        if not isinstance(options.get("backend", ""), str):
-            del options["backend"]
-        if options:
-            yield "matplotlib.rcParams", _call("matplotlib", "rcParams.update", options)
-    if (helpers := modules.get("matplotlib._pylab_helpers")) and helpers.Gcf.figs:
+
+
+def _of_matplotlib(matplotlib: Any) -> Iterator[tuple[str, Setting]]:
+    # Read as a plain dict, since asking for the backend would choose one.
+    first = dict(dict.items(matplotlib.rcParamsOrig))
+    options = {key: value for key, value in dict.items(matplotlib.rcParams) if value != first.get(key)}
+    if not isinstance(options.get("backend", ""), str):
+        del options["backend"]
+    if options:
+        yield "matplotlib.rcParams", _call("matplotlib", "rcParams.update", options)
+    for name in sorted(set(matplotlib.colormaps).difference(matplotlib.colormaps._builtin_cmaps)):
+        yield f"the colormap {name}", _call(_REBUILDERS, "add_colormap", name, matplotlib.colormaps[name])
+    if (helpers := sys.modules.get("matplotlib._pylab_helpers")) and helpers.Gcf.figs:
         figures = [(number, manager.canvas.figure) for number, manager in helpers.Gcf.figs.items()]
         yield "the figures of pyplot", _call(_REBUILDERS, "set_pyplot_figures", figures)
