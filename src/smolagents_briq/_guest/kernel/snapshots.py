@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import signal
 from collections.abc import Callable, Mapping
 from typing import IO, Any
 
@@ -19,11 +20,15 @@ class Snapshots:
         self, namespace: dict[str, Any], tools: Callable[[], Mapping[str, object]], sources: Sources, hooks: Hooks
     ) -> None:
         self.surroundings = Surroundings()
+        self._first_handlers = [signal.getsignal(number) for number in signal.Signals]  # The next kernel has these.
         self._namespace, self._tools, self._sources, self._hooks = namespace, tools, sources, hooks
 
     def save(self, path: str, limit: int, secrets: list[str], folders: list[str]) -> dict[str, str]:
         with own_imports():
             from ..snapshots import saving
+        handlers = {
+            number: each for number, each in self._hooks.handlers.items() if each not in self._first_handlers
+        }
         with interruptible(), open(path, "wb") as file:
             return saving.save(
                 file,
@@ -31,7 +36,7 @@ class Snapshots:
                 self._tools(),
                 self.surroundings,
                 actions=self._sources.count,
-                handlers=self._hooks.handlers,
+                handlers=handlers,
                 folders=folders,
                 limit=limit,
                 secret_digests=secrets,
