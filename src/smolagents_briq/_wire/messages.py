@@ -58,6 +58,7 @@ BATCH_BYTES = 2**19  # how much several calls, or several results, may take in o
 _BATCH_SIZE = 64
 STOP_GRACE = 1.0  # seconds from the interrupt to the kill
 STREAM_BYTES = 2**20  # how much printed text waits for a host that is following it
+PRELOAD = "SMOLAGENTS_BRIQ_PRELOAD"  # the variable that lists the modules to preload, with spaces between
 JUPYTER_ADDRESS = "ipc://kernel-shell"  # relative to our own folder, since a socket's path must be short
 JUPYTER_MESSAGE_TYPE = "briq_request"  # carries a `Request` from the supervisor to the kernel
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..._errors import SetupError
-from ..._guest.kernel.preloading import PRELOAD
 from ..._limits import Limits, check_count, check_seconds
+from ..._wire.messages import PRELOAD
 from ..allowlist import Allowlist
 from ..conditions import Conditions
 from ..protocol import check_variables

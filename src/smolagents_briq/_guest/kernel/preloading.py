@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 
-PRELOAD = "SMOLAGENTS_BRIQ_PRELOAD"  # This variable lists them, with spaces between.
+from ..._wire.messages import PRELOAD
 
 
 def import_all() -> None:
