@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from smolagents_briq import BriqExecutor
-from support.helpers import save_coverage
+from support.helpers import local_backend, require_isolation, save_coverage
 
 STORED = Path(__file__).with_name("stored")
 DATA = {
@@ -100,3 +100,17 @@ def test_an_old_snapshot_does_not_harm_a_workdir(unisolated, tmp_path):
         assert executor("import gc; gc.collect(); print('later', file=report.LOG); rows").output == "[1]"
         save_coverage(executor)
     assert {name: (tmp_path / name).read_text() for name in files} == files | {"log.txt": "imported\nlater\n"}
+
+
+def test_an_old_snapshot_does_not_let_compiled_code_harm_a_workdir(tmp_path):
+    require_isolation("landlock")
+    (tmp_path / "report.py").write_text(
+        "import ctypes; written = ctypes.CDLL(None, use_errno=True).creat(b'out.csv', 0o644)\nimport os\nif written < 0: raise OSError(os.strerror(ctypes.get_errno()))"
+    )
+    (tmp_path / "tidy.py").write_text("print('imported')")
+    (tmp_path / "out.csv").write_text("header and rows")
+    with BriqExecutor(backend=local_backend(workdir=tmp_path)) as executor:
+        missing = executor.restore((STORED / "version-1-workdir.bin").read_bytes())
+        assert "would change files" in missing["report"] and "tidy" not in missing
+        save_coverage(executor)
+    assert (tmp_path / "out.csv").read_text() == "header and rows"

@@ -53,6 +53,10 @@ def drop_privileges() -> None:
         for capability in range(64):
             call("prctl", _PR_CAPBSET_DROP, ctypes.c_ulong(capability), _ZERO, _ZERO, _ZERO)
     call("capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), bytes(24))
+    forbid_new_privileges()
+
+
+def forbid_new_privileges() -> None:
     call("prctl", _PR_SET_NO_NEW_PRIVS, _ONE, _ZERO, _ZERO, _ZERO)
 
 

@@ -28,9 +28,10 @@ _HINTS = {
 Clues = dict[str, set[str]]
 
 
-def find_clues(source: str, clues: Clues) -> None:
-    """Add what the source shows, by kind."""
+def find_clues(source: str) -> Clues:
+    """What the source shows, by kind."""
+    clues: Clues = {kind: set() for kind in _PATTERNS}
     for kind, pattern in _PATTERNS.items():
-        found = clues.setdefault(kind, set())
         if any(hint in source for hint in _HINTS.get(kind, (".", "import"))):
-            found.update(".".join(filter(None, match.groups())) for match in re.finditer(pattern, source))
+            clues[kind].update(".".join(filter(None, match.groups())) for match in re.finditer(pattern, source))
+    return clues

@@ -18,9 +18,8 @@ from . import rebuilders
 from .inspection import ATOMS, attributes_of, class_dict, is_data, is_native, lines_in_memory, map_texts
 from .reductions import Call, Reduction, Step, in_steps
 
-_FUNCTION_ATTRIBUTES = (
-    *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__type_params__"),
-)
+_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
+_FUNCTION_ATTRIBUTES = (*_NAMES, "__defaults__", "__kwdefaults__", "__type_params__")
 # Setting one of these on a finished class would reach `type`'s own attribute of that name.
 _SET_AT_CREATION = ("__module__", "__dict__", "__class__", "__name__")
 _NOT_SAVED = ("_abc_impl", "__slotnames__", *_SET_AT_CREATION)

@@ -16,20 +16,18 @@ from typing import Any
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _NATIVE_MEMBERS = (WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType)
 
 
 def attributes_of(value: object) -> Any:
     """Its `__dict__`, or an empty one."""
+    if issubclass(type(value), type):
+        return vars(type)["__dict__"].__get__(value)
     try:
-        return vars(type)["__dict__"].__get__(value) if issubclass(type(value), type) else _dict_of(value)
+        return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
-
-
-def _dict_of(value: object) -> Any:
-    return object.__getattribute__(value, "__dict__")
 
 
 def class_dict(kind: type) -> dict[str, Any]:
@@ -56,7 +54,7 @@ def find_in_classes(kind: type, name: str) -> Any:
 
 def is_native(kind: type) -> bool:
     """Whether the class is written in C, so that its instances may hold more than their attributes."""
-    if kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE:
+    if kind.__flags__ & IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE:
         return True
     return any(
         (

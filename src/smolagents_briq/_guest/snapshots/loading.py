@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from typing import IO, Any
 
-from . import rebuilders, version_1
+from . import rebuilders, reimports, version_1
 from .failures import describe
 from .modules import is_project_folder
 from .records import Record, label_of
@@ -98,7 +98,7 @@ class _Load:
             outcome.missing |= surroundings.apply(header)
             outcome.actions, outcome.has_settings = header["actions"], header["has_settings"]
         self._make_modules(header["modules"], header["python"])
-        with (version_1.guarded if is_old else _without_project_imports)(folders), warnings.catch_warnings():
+        with (reimports.guarded if is_old else _without_project_imports)(folders), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             filters = list(warnings.filters)
             end = self._read(unpickler)

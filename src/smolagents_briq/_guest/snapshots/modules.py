@@ -15,14 +15,13 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .clues import Clues, find_clues
-from .inspection import ATOMS, attributes_of, find_in_classes, module_name_of
+from .inspection import ATOMS, IMMUTABLE_TYPE, attributes_of, find_in_classes, module_name_of
 
 # Nothing that these hold reaches the code, and they are most of a new kernel's modules.
 _MACHINERY = {"_briq", "IPython", "ipykernel", "jupyter_client", "prompt_toolkit", "traitlets", "tornado", "zmq"}
 _OF_THE_PROCESS = (("sys", "stdin"), ("sys", "stdout"), ("sys", "stderr"), ("os", "environ"), ("os", "environb"))
 _MARKS = (("argparse", "SUPPRESS"), ("math", "nan"), ("numpy", "nan"))  # values that are told by their identity
 _NOT_PATCHES = ("stdin", "stdout", "stderr", "path", "argv", "modules")  # of `sys`
-_IMMUTABLE_TYPE = 1 << 8
 _COPIED = (list, dict, set, bytearray, str, float)
 _MAX_MEMBERS = 256  # A larger dict is a table or a cache, whose members nobody knows by their identity.
 
@@ -207,7 +206,7 @@ class Modules:
 
 def _has_members(value: Any, module: str, key: str) -> bool:
     if issubclass(type(value), type):
-        return not value.__flags__ & _IMMUTABLE_TYPE
+        return not value.__flags__ & IMMUTABLE_TYPE
     if module == "sys" or (module, key) in _OF_THE_PROCESS or type(value) is FunctionType:
         return False
     return key[:1] != "_" and (type(value) is not dict or len(value) <= _MAX_MEMBERS)
@@ -236,5 +235,4 @@ def _clues_in(module: ModuleType) -> Clues:
     source = ""
     with suppress(OSError, TypeError):
         source = Path(attributes_of(module).get("__file__")).read_text("utf-8", "replace")
-    find_clues(source, clues := {})  # type: ignore[var-annotated]
-    return clues
+    return find_clues(source)

@@ -117,7 +117,7 @@ class Pickler(pickle.Pickler):
             if not self._context.may_call_hooks:
                 raise NeedsFork
             self._context.has_hooks = True
-        is_ours = module_name_of(kind).startswith("_briq.") or module_name_of(kind).startswith("_tool_")
+        is_ours = module_name_of(kind).startswith(("_briq.", "_tool_"))
         if layout.is_plain and not (reducer or is_ours):
             self._plain[kind] = (kind,)
         self._layouts[kind] = layout, reducer
@@ -146,11 +146,9 @@ class Pickler(pickle.Pickler):
                 return (rebuilders.lookup, (public, name)) if public else NotImplemented
             if id(value) in _UNNAMED_TYPES:
                 return rebuilders.lookup, ("types", _UNNAMED_TYPES[id(value)])
-            if (
-                place := self._modules.find_function(value)
-                if type(value) is FunctionType
-                else self._held.get(id(value))
-            ):
+            is_function = type(value) is FunctionType
+            place = self._modules.find_function(value) if is_function else self._held.get(id(value))
+            if place:
                 return rebuilders.lookup, (place.module, place.keys[0])
         if is_class:
             if len(names := [each.__qualname__ for each in type.__subclasses__(value)]) > 1:

@@ -1,7 +1,7 @@
 """The functions that a snapshot's pickles call. Their names and arguments are part of the stored format.
 
-None of them runs the code's own methods, but for those made for pickling. Each one that changes an object takes
-that object and a state, and returns the object.
+None of them runs the code's own methods, but for those made for pickling. A setter takes an object and a state,
+changes the object, and returns it. If one fails, that object counts as lost.
 """
 
 from __future__ import annotations
@@ -23,17 +23,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType, TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from .inspection import attributes_of, class_dict, find_in_classes, map_texts, native_method
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+SETTERS: list[object] = []
 _MAX_REPLAYS = 1_000_000
+_Function = TypeVar("_Function")
 
 # These last for one load.
 project_modules: dict[str, ModuleType] = {}
 finalizers: list[Callable[[], object]] = []  # Each arms a finalizer, once what the load has discarded is gone.
 counters: list[tuple[type, str, int]] = []  # They are set again at the end, since a hook may make an instance.
+
+
+def _setter(function: _Function) -> _Function:
+    SETTERS.append(function)
+    return function
 
 
 class ToolReference:
@@ -152,6 +159,7 @@ def cell() -> CellType:
     return CellType()
 
 
+@_setter
 def assign(target: Any, attributes: dict[str, Any]) -> Any:
     """Set attributes with the `__setattr__` of the nearest class that is written in C."""
     set_attribute = native_method(type(target), "__setattr__")
@@ -165,6 +173,7 @@ def cached_function(relay: functools.partial[Any], parameters: dict[str, Any]) -
     return functools.lru_cache(**parameters)(relay)
 
 
+@_setter
 def point_relay(relay: Any, target: Callable[..., Any]) -> Any:
     relay.__setstate__((target, (), None, None))
     return relay
@@ -208,6 +217,7 @@ def empty_class(
     return made[0]
 
 
+@_setter
 def set_class_attributes(kind: type, attributes: dict[str, Any]) -> type:
     for name, value in attributes.items():
         if name == "__del__":
@@ -219,6 +229,7 @@ def set_class_attributes(kind: type, attributes: dict[str, Any]) -> type:
     return kind
 
 
+@_setter
 def order_class(kind: type, names: list[str]) -> type:
     """Put its attributes in the order of their definition."""
     members = class_dict(kind)
@@ -237,6 +248,7 @@ def order_subclasses(kind: type, names: list[str]) -> None:
         assign(subclass, {"__bases__": subclass.__bases__})
 
 
+@_setter
 def register_subclasses(kind: abc.ABCMeta, subclasses: list[type]) -> type:
     for subclass in subclasses:
         abc.ABCMeta.register(kind, subclass)
@@ -281,6 +293,7 @@ def construct(kind: type, base: Any, *arguments: Any) -> Any:
     return initialize(base.__new__(kind, *arguments), (base, arguments))
 
 
+@_setter
 def initialize(target: Any, state: tuple[Any, tuple[Any, ...]]) -> Any:
     base, arguments = state
     if base.__init__ is not object.__init__:
@@ -288,17 +301,20 @@ def initialize(target: Any, state: tuple[Any, tuple[Any, ...]]) -> Any:
     return target
 
 
+@_setter
 def finish(target: Any, steps: object) -> Any:
     """The steps were taken as they were loaded."""
     return target
 
 
+@_setter
 def set_class(target: Any, kind: type) -> Any:
     if type(target) is not kind:
         vars(object)["__class__"].__set__(target, kind)
     return target
 
 
+@_setter
 def set_attributes(target: Any, attributes: dict[str, Any]) -> Any:
     if present := attributes_of(target):
         for name in attributes:  # So they keep their order.
@@ -307,6 +323,7 @@ def set_attributes(target: Any, attributes: dict[str, Any]) -> Any:
     return target
 
 
+@_setter
 def set_slots(target: Any, slots: dict[str, Any]) -> Any:
     for name, value in slots.items():
         for kind in type(target).__mro__:
@@ -318,6 +335,7 @@ def set_slots(target: Any, slots: dict[str, Any]) -> Any:
     return target
 
 
+@_setter
 def set_state(target: Any, state: Any) -> Any:
     """Do as pickle does with an object's state."""
     if hook := find_in_classes(type(target), "__setstate__"):
@@ -329,6 +347,7 @@ def set_state(target: Any, state: Any) -> Any:
     return set_slots(target, slots or {})
 
 
+@_setter
 def set_state_afresh(target: Any, state: tuple[list[str], Any]) -> Any:
     """Take away the attributes that were set early for its hash, and then set its state."""
     names, rest = state
@@ -337,12 +356,14 @@ def set_state_afresh(target: Any, state: tuple[list[str], Any]) -> Any:
     return set_state(target, rest)
 
 
+@_setter
 def add_items(target: Any, state: tuple[Any, list[Any]]) -> Any:
     base, items = state
     (base.update if base is set else base.extend)(target, items)
     return target
 
 
+@_setter
 def add_pairs(target: Any, state: tuple[Any, list[Any], list[Any]]) -> Any:
     base, keys, values = state
     deque(map(base.__setitem__, itertools.repeat(target), keys, values), maxlen=0)
@@ -352,6 +373,7 @@ def add_pairs(target: Any, state: tuple[Any, list[Any], list[Any]]) -> Any:
 # Particular types
 
 
+@_setter
 def set_exception_fields(error: BaseException, fields: dict[str, Any]) -> BaseException:
     for name, value in fields.items():
         vars(BaseException)[name].__set__(error, value)
@@ -407,6 +429,9 @@ def closed_file(name: object, mode: str, encoding: str | None) -> Any:
     return file
 
 
+# Arrays and tables
+
+
 def array(kind: Any, shape: Any, dtype: Any, strides: Any, memory: Any, offset: int | None) -> Any:
     """A NumPy array in `memory`, at the offset. Without one, it has a copy of that memory."""
     numpy = importlib.import_module("numpy")
@@ -440,11 +465,13 @@ def text_array(texts: list[Any], dtype: Any) -> Any:
     return made.astype(dtype) if made.itemsize <= dtype.itemsize else made
 
 
+@_setter
 def set_writeable(target: Any, is_writeable: bool) -> Any:
     target.flags.writeable = is_writeable
     return target
 
 
+@_setter
 def mark_blocks_shared(manager: Any, indexes: list[int]) -> Any:
     """pandas copies a block before it writes to it, if it counts more than one user of the block's memory."""
     for index in indexes:
@@ -453,6 +480,7 @@ def mark_blocks_shared(manager: Any, indexes: list[int]) -> Any:
     return manager
 
 
+@_setter
 def set_columns(table: Any, columns: dict[str, list[str | None]]) -> Any:
     polars = importlib.import_module("polars")
     for name, texts in columns.items():
@@ -460,6 +488,10 @@ def set_columns(table: Any, columns: dict[str, list[str | None]]) -> Any:
     return table
 
 
+# Logging
+
+
+@_setter
 def create_lock(handler: Any, _: object) -> Any:
     importlib.import_module("logging").Handler.createLock(handler)
     return handler
@@ -473,6 +505,9 @@ def set_logger(name: str | None, library: str | None, level: int, attributes: di
     logger = importlib.import_module("logging").getLogger(name)
     vars(logger).update(attributes)
     logger.setLevel(level)
+
+
+# Other settings
 
 
 def set_warning_filters(filters: list[Any]) -> None:
@@ -506,21 +541,3 @@ def set_pyplot_figures(figures: list[tuple[int, Any]]) -> None:
         if "number" in vars(figure):  # From Matplotlib 3.10 on, it is the manager's.
             figure.number = number
         figure._number = number
-
-
-SETTERS = (
-    *(
-        assign,
-        set_class_attributes,
-        order_class,
-        register_subclasses,
-        initialize,
-        finish,
-        set_class,
-        set_attributes,
-        set_slots,
-    ),
-    *(set_state, add_items, add_pairs, point_relay, set_writeable, mark_blocks_shared, set_columns, create_lock),
-    set_exception_fields,
-    set_state_afresh,
-)

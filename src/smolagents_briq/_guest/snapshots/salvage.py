@@ -12,17 +12,8 @@ from .failures import Holders, describe
 
 _PythonUnpickler: Any = pickle._Unpickler
 # These turn their operands into a new object.
-_CONSTRUCTORS = (
-    "REDUCE",
-    "NEWOBJ",
-    "NEWOBJ_EX",
-    "STACK_GLOBAL",
-    "FROZENSET",
-    "TUPLE",
-    "TUPLE1",
-    "TUPLE2",
-    "TUPLE3",
-)
+_CALLS = ("REDUCE", "NEWOBJ", "NEWOBJ_EX")
+_CONSTRUCTORS = (*_CALLS, "STACK_GLOBAL", "FROZENSET", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3")
 # These put their operands into the object that is below them.
 _MUTATORS = ("BUILD", "APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS")
 
@@ -45,7 +36,7 @@ def _guard(opcode: pickletools.OpcodeInfo) -> Callable[[Salvager], None]:
         operands = list(salvager.stack) if is_marked else salvager.stack[-count:]
         height = len(salvager.metastack[-1]) if is_marked else len(salvager.stack) - count
         try:
-            if opcode.name in _CONSTRUCTORS[:3]:
+            if opcode.name in _CALLS:
                 for argument in (operands[0], *(operands[1] if type(operands[1]) is tuple else operands[1:2])):
                     if type(argument) is Missing:
                         raise pickle.UnpicklingError(argument.reason)

@@ -7,20 +7,17 @@ import copyreg
 import functools
 import gc
 import hashlib
-import json
 import os
-import signal
 import sys
 import tempfile
 import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
-from .. import processes
-from . import definitions, particular, rebuilders, settings
+from . import definitions, forking, particular, rebuilders, settings
 from .inspection import ATOMS, attributes_of
 from .modules import Modules
 from .pickler import Context, NeedsFork
@@ -73,7 +70,7 @@ def save(
             context.ready |= particular.reduce_before_fork(folders)
         else:
             return writer.report
-        return _write_in_fork(writer, file)
+        return forking.write_in_fork(writer, file)
 
 
 def save_for_child(
@@ -186,51 +183,3 @@ def _calm() -> Iterator[None]:
         sys.setrecursionlimit(depth)
         if was_enabled:
             gc.enable()
-
-
-def _write_in_fork(writer: Writer, file: IO[bytes]) -> dict[str, str]:
-    """What a hook changes is lost with the fork. If it ends the fork, its variable is skipped in the next."""
-    file.flush()
-    while True:
-        reader, pipe = os.pipe()
-        with open(reader) as lines:
-            try:
-                if (pid := os.fork()) == 0:
-                    _be_the_fork(writer, file, pipe)
-            finally:
-                os.close(pipe)
-            status, kind, news = 0, "record", ""
-            try:
-                for line in lines:
-                    kind, news = json.loads(line)
-                    if kind != "record":
-                        break
-            finally:
-                with suppress(ChildProcessError):  # The code may ignore SIGCHLD.
-                    if kind != "record" or sys.exc_info()[0]:
-                        processes.send_signal([pid], signal.SIGKILL)
-                    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        if kind == "done":
-            return dict(news)  # type: ignore[arg-type]
-        if kind == "overflow":
-            raise OverflowError(news)
-        if kind == "error" or not news or news in writer.skipped:
-            raise OSError(*news) if kind == "error" else ChildProcessError(processes.describe_exit(status))
-        writer.skipped[news] = f"the process that was saving it {processes.describe_exit(status)}"
-
-
-def _be_the_fork(writer: Writer, file: IO[bytes], pipe: int) -> NoReturn:
-    try:
-        with open(pipe, "w", buffering=1) as lines:
-            writer.on_record = lambda label: print(json.dumps(["record", label]), file=lines)
-            try:
-                writer.write(file)
-                file.flush()
-                outcome: tuple[str, Any] = ("done", writer.report)
-            except OverflowError as error:
-                outcome = ("overflow", str(error))
-            except OSError as error:
-                outcome = ("error", error.args)
-            print(json.dumps(outcome), file=lines)
-    finally:
-        os._exit(1)

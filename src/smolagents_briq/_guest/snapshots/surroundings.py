@@ -21,7 +21,7 @@ class Surroundings:
         self.first_settings = settings.describe_present()
         self._first_path = list(sys.path)
         self._clues: Clues = {}
-        self._unread: list[str] = [""]
+        self._unread: list[str] = []
         self._unread_chars = 0
 
     def note(self, source: str) -> None:
@@ -32,7 +32,8 @@ class Surroundings:
             self.clues()
 
     def clues(self) -> Clues:
-        find_clues("\n".join(self._unread), self._clues)
+        for kind, found in find_clues("\n".join(self._unread)).items():
+            self._clues.setdefault(kind, set()).update(found)
         self._unread, self._unread_chars = [], 0
         return self._clues
 

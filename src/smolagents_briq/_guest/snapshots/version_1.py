@@ -1,32 +1,16 @@
-"""Loading the variables of a version 1 snapshot, which cloudpickle wrote.
-
-It has only the names of the project's modules, so these are imported again. Their top level may then write no file
-and start no program, since it has done so once already, and the code's work has been added since.
-"""
+"""Loading the variables of a version 1 snapshot, which cloudpickle wrote."""
 
 from __future__ import annotations
 
-import builtins
 import functools
 import importlib
-import io
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from . import rebuilders
-from .clues import find_clues
-from .modules import is_project_folder
 
 _REBUILDERS = "_briq._guest.kernel.snapshots.rebuilders"
-_HARMFUL = {
-    *("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.chmod", "os.chown", "os.utime", "shutil.rmtree"),
-    *("os.system", "os.exec", "os.fork", "os.posix_spawn", "subprocess.Popen", "sqlite3.connect"),
-}
 _work = Path()
 
 
@@ -34,7 +18,6 @@ def convert(record: dict[str, Any], work: str) -> dict[str, Any]:
     """The first record, as version 2 would have it."""
     global _work
     _work = Path(work)
-    find_clues("seed(" if record["random"] else "", clues := {})  # type: ignore[var-annotated]
     changes = []
     for module, function, state in zip(
         ("random", "numpy.random"), ("setstate", "set_state"), record["random"] or (), strict=False
@@ -49,7 +32,7 @@ def convert(record: dict[str, Any], work: str) -> dict[str, Any]:
         "has_settings": False,
         "changes": changes,
         "actions": record["actions"],
-        "clues": clues,
+        "clues": {"seeded": {"seed"}} if record["random"] else {},
         "removed_path": [],
         "removed_environment": [],
         "folder": _local(record["folder"]),
@@ -107,51 +90,3 @@ _FUNCTIONS: dict[str, Any] = {
     "set_registry": _set_registry,
     "set_enum_state": _set_enum_state,
 }
-
-
-@contextmanager
-def guarded(folders: list[str]) -> Iterator[None]:
-    """What a project's module writes with `open` goes nowhere. Any other change fails, and the module is named."""
-    plain_open, watched = builtins.open, list(folders)
-    diverted: list[tuple[Any, Any]] = []
-
-    def is_importing() -> bool:
-        frame: FrameType | None = sys._getframe() if watched else None
-        while frame and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-        return frame is not None and is_project_folder(os.path.dirname(frame.f_code.co_filename), watched)
-
-    def diverting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "r" in mode or isinstance(file, int) or not is_importing():
-            return plain_open(file, mode, *args, **kwargs)
-        diverted.append((os.path.abspath(file), plain_open(os.devnull, mode.replace("x", "w"), *args, **kwargs)))
-        return diverted[-1][1]
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if watched and (event in _HARMFUL or event == "open") and _is_harmful(event, arguments) and is_importing():
-            raise PermissionError(f"importing its module again would change files ({event}). Import it yourself")
-
-    sys.addaudithook(audit)  # It cannot be removed, and does nothing once `watched` is empty.
-    builtins.open = io.open = diverting_open
-    try:
-        yield
-    finally:
-        builtins.open = io.open = plain_open
-        watched.clear()
-        for path, file in diverted:
-            _reconnect(path, file)
-
-
-def _is_harmful(event: str, arguments: tuple[Any, ...]) -> bool:
-    if arguments[:1] in ((os.devnull,), (":memory:",)):
-        return False
-    return event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(arguments[0], int))
-
-
-def _reconnect(path: str, file: Any) -> None:
-    """If the module has kept the file open, what it writes from now on is added to the real one."""
-    if not file.closed and os.path.isdir(os.path.dirname(path)):
-        file.flush()
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        os.dup2(descriptor, file.fileno(), inheritable=False)
-        os.close(descriptor)
