@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from smolagents_briq import BriqExecutor
+from support.helpers import save_coverage
 
 PYTHON = os.environ.get("GUEST_PYTHON", sys.executable)
 MINOR = int(subprocess.check_output([PYTHON, "-c", "import sys; print(sys.version_info.minor)"]))
@@ -63,7 +64,10 @@ def pair(unisolated):
 def carry_over(source, target):
     """Through two generations, since what a restore has made must be saved as well as the original."""
     missing = target.restore(source.snapshot())
-    assert target.restore(target.snapshot()) == {}
+    again = target.snapshot()
+    save_coverage(source)
+    save_coverage(target)
+    assert target.restore(again) == {}
     return missing
 
 

@@ -32,6 +32,13 @@ def target(pair):
     save_coverage(pair[1])
 
 
+@pytest.fixture
+def plain(pair, target):
+    """An empty kernel with no isolation, whose coverage can be measured."""
+    target.restore(pair[2])
+    return target
+
+
 def test_a_projects_module_is_state_and_never_runs_again(unisolated, target, tmp_path):
     (tmp_path / "report.py").write_text(REPORT)
     (tmp_path / "plugins").mkdir()
@@ -181,22 +188,22 @@ def test_a_module_of_the_project_may_have_the_name_of_a_library(source, target):
     assert target("numpy.n + pandas.n + matplotlib.n").output == "3"
 
 
-def test_a_deep_list_is_named_and_the_kernel_lives(source):
-    source(
+def test_a_deep_list_is_named_and_the_kernel_lives(plain):
+    plain(
         "import sys; sys.setrecursionlimit(10**6); deep = []\nfor _ in range(100_000): deep = [deep]\nalias = deep"
     )
-    assert source.snapshot().skipped == dict.fromkeys(["deep", "alias"], "it is nested too deeply")
-    assert source("len(deep), sys.getrecursionlimit()").output == "(1, 1000000)"
+    assert plain.snapshot().skipped == dict.fromkeys(["deep", "alias"], "it is nested too deeply")
+    assert plain("len(deep), sys.getrecursionlimit()").output == "(1, 1000000)"
 
 
-def test_variables_that_fail_do_not_each_cost_what_they_share(source, tmp_path):
-    source(
+def test_variables_that_fail_do_not_each_cost_what_they_share(plain):
+    plain(
         "import threading\nclass Counted:\n    def __reduce__(self): open('count', 'a').write('x'); return int, ()\n"
         "shared = [Counted()]; bad = [shared, threading.Lock()]\n"
         "for n in range(50): globals().update({f'own{n}': [shared, threading.Lock()], f'alias{n}': [bad]})"
     )
-    assert len(source.snapshot().skipped) == 101
-    assert len(source.download("count")) <= 5
+    assert len(plain.snapshot().skipped) == 101
+    assert len(plain.download("count")) <= 5
 
 
 def test_a_limit_that_is_in_the_way_is_named(unisolated):
