@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import signal
-import sys
 from contextlib import suppress
 from typing import IO, Any, NoReturn
 
@@ -44,10 +43,11 @@ def _follow_a_fork(writer: Writer, file: IO[bytes]) -> tuple[str, Any, int]:
                 kind, news = json.loads(line)
                 if kind != "record":
                     break
+        except BaseException:
+            processes.send_signal([pid], signal.SIGKILL)
+            raise
         finally:
             with suppress(ChildProcessError):  # The code may ignore SIGCHLD.
-                if kind != "record" or sys.exc_info()[0]:
-                    processes.send_signal([pid], signal.SIGKILL)
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return kind, news, status
 
