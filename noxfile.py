@@ -91,6 +91,7 @@ def soak(session):
     session.run("pytest", "-n", "2", "-rP", "--show-capture=stdout", *machines, env={"SOAK": "50"})
     session.run("pytest", "-n", "2", "tests/core/test_cancel_everywhere.py", env={"SOAK": "1"})
     session.run("pytest", "tests/backends/local/test_nothing_is_left.py", "-k", "many_cycles", env={"SOAK": "1"})
+    session.run("pytest", "tests/agents/test_running.py", "-k", "many_runs", env={"SOAK": "1"})
     snapshots = ("tests/snapshots/test_differential.py", "tests/snapshots/test_states.py")
     session.run("pytest", "-n", "2", "--timeout", "1800", *snapshots, env={"SOAK": "10"})
     session.run("pytest", "tests/operations/review", "-k", "any_rules or any_contents", env={"SOAK": "1"})

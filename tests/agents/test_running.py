@@ -1,5 +1,6 @@
 import contextvars
 import copy
+import os
 import pickle
 import threading
 
@@ -244,8 +245,9 @@ async def test_a_streams_errors_come_out_alone(toy):
                 pass
 
 
-async def test_200_runs_at_once_take_no_thread_from_the_application(memory_cloud):
-    barrier, answers = threading.Barrier(200), {}
+async def test_many_runs_at_once_take_no_thread_from_the_application(memory_cloud):
+    count = 200 if os.environ.get("SOAK") else 48  # Both are more than anyio or asyncio would have threads for.
+    barrier, answers = threading.Barrier(count), {}
 
     async def run(n):
         async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
@@ -255,9 +257,9 @@ async def test_200_runs_at_once_take_no_thread_from_the_application(memory_cloud
     limiter = anyio.to_thread.current_default_thread_limiter()
     limiter.total_tokens = 1
     async with limiter, anyio.create_task_group() as tasks:
-        for n in range(200):
+        for n in range(count):
             tasks.start_soon(run, n)
-    assert answers == {n: str(n) for n in range(200)} and not memory_cloud.machines
+    assert answers == {n: str(n) for n in range(count)} and not memory_cloud.machines
 
 
 async def test_cancelling_reaches_agents_that_are_called_without_a_sandbox():

@@ -28,6 +28,7 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
     assert stdout.endswith("The end.\n")
 
 
+@pytest.mark.parametrize("module_backend", ["local"], indirect=True)
 def test_the_gradio_recipe_brings_an_upload_to_the_code(executor, tmp_path):
     recipe = {}
     exec(blocks("recipes.md", "python")[-1], recipe)

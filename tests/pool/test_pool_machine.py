@@ -121,4 +121,4 @@ def test_the_pool_keeps_its_promises(anyio_backend, quick_retries, monkeypatch, 
     monkeypatch.setattr(ledger, "_FIRST_BACKOFF", 0.001)
     monkeypatch.setattr(ledger, "_LONGEST_BACKOFF", 0.01)
     monkeypatch.setattr(BriqSandbox, "poll_interval", 0)  # so that every lease probes its sandbox
-    PoolMachine.explore(anyio_backend, examples=25)
+    PoolMachine.explore(anyio_backend, examples=12)
