@@ -115,6 +115,7 @@ def test_settings_are_kept_and_the_model_hears_of_the_others(source, target):
         "decimal.getcontext().prec = 4; pd.set_option('display.max_rows', 3); plt.rcParams['lines.linewidth'] = 7\n"
         "np.set_printoptions(precision=1); np.seterr(divide='raise'); sys.setrecursionlimit(1234); os.umask(0o27)\n"
         "warnings.simplefilter('error', UserWarning); csv.register_dialect('bar', delimiter='|'); gc.disable()\n"
+        "gc.set_threshold(1234, 5, 6)\n"
         "os.environ['TZ'] = 'JST-9'; time.tzset(); del os.environ['LANG']; sys.argv.append('-v'); locale.setlocale(locale.LC_ALL, 'C')\n"
         "logging.basicConfig(level=logging.INFO, format='> %(message)s'); signal.signal(signal.SIGUSR1, lambda *_: print('caught'))"
     )
@@ -123,7 +124,7 @@ def test_settings_are_kept_and_the_model_hears_of_the_others(source, target):
     check = (
         "logging.info('logged'); signal.raise_signal(signal.SIGUSR1)\n"
         "decimal.Decimal(1) / 3, pd.get_option('display.max_rows'), plt.rcParams['lines.linewidth'], np.array([1 / 3]), np.geterr(), sys.getrecursionlimit(), "
-        "os.umask(0o22), ('error', None, UserWarning, None, 0) in warnings.filters, csv.get_dialect('bar').delimiter, gc.isenabled(), time.ctime(0), 'LANG' in os.environ, sys.argv[1:], locale.setlocale(locale.LC_ALL)"
+        "os.umask(0o22), ('error', None, UserWarning, None, 0) in warnings.filters, csv.get_dialect('bar').delimiter, gc.isenabled(), gc.get_threshold(), time.ctime(0), 'LANG' in os.environ, sys.argv[1:], locale.setlocale(locale.LC_ALL)"
     )
     assert target(check) == source(check)
 

@@ -78,7 +78,7 @@ def _can_share(view: Any, owner: Any, numpy: Any) -> bool:
     if not isinstance(owner, numpy.ndarray):
         return bool(view.nbytes)
     if view.dtype.hasobject or owner.dtype.hasobject:  # These are not saved as their memory, but item by item.
-        return bool(view.nbytes and view.dtype == owner.dtype == object and owner.flags.forc)
+        return bool(view.nbytes and view.dtype == owner.dtype and view.dtype.kind in "OT" and owner.flags.forc)
     return bool(view.nbytes) and _is_dense(owner)
 
 

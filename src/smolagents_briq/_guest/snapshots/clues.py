@@ -13,6 +13,7 @@ _PATTERNS = {
     "mutated": rf"(?<![\w.])(\w+(?:\.\w+)+)(?:\[[^\]\n]{{1,200}}\]{_ASSIGNS}|{_MUTATES})",  # codes.table[1] = 2
     "descriptors": r"(?m)(?:^|;)[ \t]*([\w, ]{1,80})=[\w. ]{0,80}?\b(?:os\.(?:open|pipe|dup)|mkstemp|fileno)\(",
     "temporary": r"""["' ](/tmp/[\w.-]+)(?![\w./-])""",
+    "error_handlers": r"""register_error\(\s*["']?([\w.:-]+)""",  # its name, or a variable that holds that
     "imported": r"(?:\bimport|\bfrom)[ \t]+(\w+)",
     "seeded": r"(seed)\w{0,20}\(|random\.(set_?state)\(",
 }
@@ -22,6 +23,7 @@ _HINTS = {
     "patched": ("patch",),
     "descriptors": ("os.", "mkstemp", "fileno"),
     "temporary": ("/tmp/",),
+    "error_handlers": ("register_error",),
     "seeded": ("seed", "state"),
 }
 

@@ -62,6 +62,7 @@ class Modules:
         self.assigned: dict[int, set[str]] = {}  # by the id of an object, attributes that the code has set
         self.namespaces: dict[int, ModuleType] = {}  # each module, by the id of its dict
         self.descriptors: list[str] = []  # variables that are numbers of open files
+        self.error_handlers: list[str] = []  # names that the code may have given to `codecs.register_error`
         self.is_seeded = False
         self._is_project_folder = functools.cache(lambda path: is_project_folder(path, folders))
         self._kinds: dict[int, str] = {}  # by the id of a type
@@ -124,6 +125,10 @@ class Modules:
         names = sorted(name.strip() for targets in clues["descriptors"] for name in targets.split(","))
         self.descriptors += [prefix + name for name in names if _is_open(namespace.get(name))]
         self.mutated += [_resolve(namespace, name.split(".")) for name in sorted(clues["mutated"])]
+        for name in sorted(clues["error_handlers"]):
+            self.error_handlers += [
+                each for each in (name, _resolve(namespace, name.split("."))) if type(each) is str
+            ]
 
     def _index(self, modules: dict[str, ModuleType]) -> None:
         for name, key in (*_OF_THE_PROCESS, *_MARKS):

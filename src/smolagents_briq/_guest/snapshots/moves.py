@@ -14,7 +14,7 @@ from .folders import HOME, SYSTEM_TEMPORARY, TEMPORARY
 
 _OPCODES: dict[int, Any] = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _TEXTS = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
-_BYTES = ("SHORT_BINBYTES", "BINBYTES")
+_BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8")
 # By how pickletools marks it, the size of the count that comes before an argument of any length.
 _COUNT_SIZES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -22,7 +22,7 @@ _COUNT_SIZES = {
     pickletools.TAKEN_FROM_ARGUMENT4U: 4,
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
-_PATH_MAX = 4096
+_BINARY = re.compile(rb"[\x00-\x08]|\A%PDF")  # Such data may hold lengths and offsets, which a move would spoil.
 
 
 class Moves:
@@ -71,11 +71,13 @@ class Moves:
                 yield self._change(name, whole, argument)
 
     def _change(self, name: str, whole: memoryview, argument: memoryview) -> Buffer:
-        is_path = name in _BYTES and len(argument) < _PATH_MAX and bytes(argument[:1]) == b"/" and 0 not in argument
-        if not ((name in _TEXTS or is_path) and self.are_in(argument)):
+        is_encoded_text = name in _BYTES and not _BINARY.search(argument)
+        if not ((name in _TEXTS or is_encoded_text) and self.are_in(argument)):
             return whole
         text = self.in_text(bytes(argument))
-        return (pickle.BINBYTES8 if is_path else pickle.BINUNICODE8) + len(text).to_bytes(8, "little") + text
+        return (
+            (pickle.BINBYTES8 if is_encoded_text else pickle.BINUNICODE8) + len(text).to_bytes(8, "little") + text
+        )
 
 
 def _split(data: memoryview) -> Iterator[tuple[str, memoryview, memoryview]]:

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import gc
 import io
+import operator
 import pickle
 import queue
 import sys
@@ -111,8 +112,27 @@ def _reduce_dict_iterator(iterator: Any, _: object) -> Reduction:
     if not (left := iterator.__length_hint__()):
         return None
     mapping = gc.get_referents(iterator)[0]
-    part = type(iterator).__name__.removeprefix("dict_").replace("iterator", "s")
-    return rebuilders.dict_iterator, (mapping, part, len(mapping), left)
+    name = type(iterator).__name__.removeprefix("dict_")
+    part = name.removeprefix("reverse").replace("iterator", "s")
+    return rebuilders.dict_iterator, (mapping, part, len(mapping), left, reversed if "reverse" in name else iter)
+
+
+def _reduce_ordered_iterator(iterator: Any, _: object) -> Reduction:
+    """One type serves every part and direction of an OrderedDict, so they are told by what it has left."""
+    if not (rest := iterator.__reduce__()[1][0]):
+        return None
+    mapping, next_key, *is_of_items = gc.get_referents(iterator)
+    length, matches = dict.__len__(mapping), []
+    for order in (iter, reversed) if length > 1 else (iter,):
+        for part in ("items",) if is_of_items else ("keys", "values"):
+            arguments = (mapping, part, length, len(rest), order, OrderedDict)
+            twin = rebuilders.dict_iterator(*arguments)
+            is_same = (lambda one, other: one[0] is other[0]) if is_of_items else operator.is_
+            if gc.get_referents(twin)[1] is next_key and all(map(is_same, twin, rest)):
+                matches.append(arguments)
+    if len(matches) != 1:
+        raise pickle.PicklingError("it holds an iterator of an OrderedDict whose part or direction cannot be told")
+    return rebuilders.dict_iterator, matches[0]
 
 
 def _reduce_memory(view: memoryview, _: object) -> Reduction:
@@ -195,7 +215,12 @@ _REDUCERS: dict[str, Reducer] = {
     "builtins.method": _reduce_method,
     "builtins.mappingproxy": lambda proxy, _: (MappingProxyType, (gc.get_referents(proxy)[0],)),
     "builtins.memoryview": _reduce_memory,
-    **{f"builtins.dict_{part}iterator": _reduce_dict_iterator for part in ("key", "value", "item")},
+    **{
+        f"builtins.dict_{order}{part}iterator": _reduce_dict_iterator
+        for order in ("", "reverse")
+        for part in ("key", "value", "item")
+    },
+    "builtins.odict_iterator": _reduce_ordered_iterator,
     "builtins.getset_descriptor": _reduce_descriptor,
     "builtins.member_descriptor": _reduce_descriptor,
     **{

@@ -37,6 +37,7 @@ class Context:
     tools: Mapping[int, str]  # each one's name, by its id
     folders: Collection[str]
     variables: set[int]  # the id of each variable's value
+    nans: list[float]  # those that are NaN, which a dict or `in` finds only by its identity
     may_call_hooks: bool = False
     has_hooks: bool = False
     ready: dict[int, tuple[Any, Reduction]] = field(default_factory=dict)
@@ -232,7 +233,11 @@ class CarefulPickler(Pickler):
     """Also refers to the lists, dicts and sets that modules hold. It is slower, since it looks at every object."""
 
     def __init__(self, file: Any, context: Context) -> None:
-        self._references: dict[int, Call | None] = dict.fromkeys(map(id, context.modules.containers()))
+        # pickle remembers no float, but it does remember the call that stands for one.
+        self._references: dict[int, Call | None] = {
+            id(nan): Call(pickle.loads, pickle.dumps(nan)) for nan in context.nans
+        }
+        self._references |= dict.fromkeys(map(id, context.modules.containers()))
         super().__init__(file, context)
 
     def persistent_id(self, value: Any) -> Call | None:

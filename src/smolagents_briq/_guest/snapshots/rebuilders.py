@@ -396,10 +396,12 @@ def _idle() -> Iterator[None]:
     yield
 
 
-def dict_iterator(mapping: dict[Any, Any], part: str, length: int, left: int) -> Iterator[Any]:
+def dict_iterator(
+    mapping: dict[Any, Any], part: str, length: int, left: int, order: Any = iter, base: type = dict
+) -> Iterator[Any]:
     if dict.__len__(mapping) != length:
         raise pickle.UnpicklingError("it holds an iterator that is inside its own dict")
-    iterator: Iterator[Any] = iter(getattr(dict, part)(mapping))
+    iterator: Iterator[Any] = order(getattr(base, part)(mapping))
     deque(itertools.islice(iterator, length - left), maxlen=0)
     return iterator
 
@@ -442,6 +444,8 @@ def array(kind: Any, shape: Any, dtype: Any, strides: Any, memory: Any, offset: 
             if type(memory) is bytearray:
                 memory.clear()  # The unpickler would keep it to the end.
             return made
+        if dtype.kind == "T":  # The owner's own StringDType holds the longer texts.
+            return numpy.ndarray.__new__(kind, shape, memory.dtype, _flat(numpy, memory), offset, strides)
         if dtype.hasobject:
             start = _flat(numpy, memory)[offset // dtype.itemsize :]
             return numpy.lib.stride_tricks.as_strided(start, shape, strides).view(kind)

@@ -79,7 +79,7 @@ class Writer:
         self._header, self._records, self._context = header, records, context
         self._limit, self._secrets = limit, secrets
         containers = list(context.modules.containers())
-        self._is_careful = not context.variables.isdisjoint(map(id, containers))
+        self._is_careful = bool(context.nans) or not context.variables.isdisjoint(map(id, containers))
         self._containers = [each for each in containers if not context.modules.is_list_of_names(each)]
         self._deep: set[str] = set()
         self._detached: dict[str, str] = {}

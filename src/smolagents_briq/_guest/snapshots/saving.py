@@ -7,6 +7,7 @@ import copyreg
 import functools
 import gc
 import hashlib
+import math
 import os
 import sys
 import tempfile
@@ -59,6 +60,7 @@ def save(
         header = _header(modules, variables) | surroundings.record(secrets)
         header |= {"actions": actions, "has_settings": _has_settings(changed, clues["imported"], modules)}
         changed |= settings.random_states() if modules.is_seeded else {}
+        changed |= settings.error_handlers(modules.error_handlers)
         changed |= {f"the handler of {n.name}": ("signal", "signal", (int(n), f), {}) for n, f in handlers.items()}
         records = sorted(variables, key=_rank) + list(_changes(changed, modules))
         writer = Writer(header, records, context := _context(modules, tools, folders, variables), limit, secrets)
@@ -122,7 +124,8 @@ def _context(modules: Modules, tools: Mapping[str, object], folders: list[str], 
         if members and id(members) not in modules.namespaces and is_apart(members.get("__name__")):
             modules.namespaces[id(members)] = value  # Its functions may be met first.
     names = {id(tool): name for name, tool in tools.items()}
-    return Context(modules, names, folders, values, ready=particular.reduce_locks_of_project(modules))
+    nans = [value for _, _, value in variables if type(value) is float and math.isnan(value)]
+    return Context(modules, names, folders, values, nans, ready=particular.reduce_locks_of_project(modules))
 
 
 def _changes(changed: dict[str, settings.Setting], modules: Modules) -> Iterator[Record]:

@@ -5,9 +5,11 @@ A setting is read as the call that makes it so: a module, the name of a function
 
 from __future__ import annotations
 
+import codecs
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
@@ -49,6 +51,13 @@ def random_states() -> dict[str, Setting]:
     return states
 
 
+def error_handlers(names: list[str]) -> Iterator[tuple[str, Setting]]:
+    """Python cannot list those that are registered, so each has to be asked for."""
+    for name in names:
+        with suppress(LookupError, ValueError):
+            yield f"the error handler {name}", _call("codecs", "register_error", name, codecs.lookup_error(name))
+
+
 def _call(module: str, function: str, /, *args: Any, **kwargs: Any) -> Setting:
     return module, function, args, kwargs
 
@@ -64,6 +73,7 @@ def _of_standard_library() -> Iterator[tuple[str, Setting]]:
         yield "sys.argv", _call("sys", "argv.__init__", list(sys.argv))
     yield "warnings.filters", _call(_REBUILDERS, "set_warning_filters", list(modules["warnings"].filters))
     yield f"the time zone {modules['time'].tzname[0]}", _call("time", "tzset")
+    yield "gc.set_threshold", _call("gc", "set_threshold", *modules["gc"].get_threshold())
     if not modules["gc"].isenabled():
         yield "gc.disable", _call("gc", "disable")
     if locale := modules.get("_locale"):
@@ -155,6 +165,13 @@ def _of_matplotlib(matplotlib: Any) -> Iterator[tuple[str, Setting]]:
         yield "matplotlib.rcParams", _call("matplotlib", "rcParams.update", options)
     for name in sorted(set(matplotlib.colormaps).difference(matplotlib.colormaps._builtin_cmaps)):
         yield f"the colormap {name}", _call(_REBUILDERS, "add_colormap", name, matplotlib.colormaps[name])
+    colors = matplotlib.colors
+    stock = colors.XKCD_COLORS | colors.CSS4_COLORS | colors.TABLEAU_COLORS | colors.BASE_COLORS
+    for one, other in (("gray", "grey"), ("grey", "gray")):  # The table has both spellings.
+        stock = {name.replace(one, other): color for name, color in stock.items() if one in name} | stock
+    for name, color in colors.get_named_colors_mapping().items():
+        if color is not stock.get(name):
+            yield f"the color {name}", _call(colors.__name__, "_colors_full_map.__setitem__", name, color)
     if (helpers := sys.modules.get("matplotlib._pylab_helpers")) and helpers.Gcf.figs:
         figures = [(number, manager.canvas.figure) for number, manager in helpers.Gcf.figs.items()]
         yield "the figures of pyplot", _call(_REBUILDERS, "set_pyplot_figures", figures)
