@@ -31,7 +31,7 @@ def attach_figures(step: MemoryStep, agent: CodeAgent) -> None:
 def stop_when_poisoned(step: MemoryStep, agent: MultiStepAgent) -> None:
     """A step callback that ends the run once the agent's executor is poisoned, with no further model call.
 
-    Raises the error that poisoned the executor. The failed step stays in the agent's memory.
+    Raises the error that poisoned it, or briq's refusal of the action. The failed step stays in the agent's memory.
     """
     cause = _cause_to_stop(step, agent)
     if cause is None:

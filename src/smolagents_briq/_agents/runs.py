@@ -22,6 +22,7 @@ from .._concurrency.stopping import StoppableWork, Stopped, current_work
 from .._concurrency.threads import start_thread, wait, wait_shielded
 from .._core.lifecycle import Lifecycle, find_fatal
 from .._core.owner import owner_of
+from .._errors import TransportError
 from .._executors.blocking import BlockingExecutor
 from .places import runs_on_host, team_of
 
@@ -225,10 +226,12 @@ def ungated(thing: Any) -> Any:
 
 
 def poison_of(agent: MultiStepAgent, last_step: MemoryStep | None = None) -> Exception | None:
-    """Why the agent's executor runs nothing more, if it is one of ours or a user's wrapper around one."""
+    """Why the agent's executor can run nothing now, if it is one of ours or a user's wrapper around one."""
     executor = ungated(getattr(agent, "python_executor", None))
     if issubclass(type(executor), BlockingExecutor):
-        return owner_of(executor).machine.cause
+        # A spend cap or a stopped sandbox poisons nothing, but only a person can mend it, and not the model.
+        error = getattr(getattr(last_step, "error", None), "__context__", None)
+        return owner_of(executor).machine.cause or (error if isinstance(error, TransportError) else None)
     if runs_on_host(agent) or getattr(executor, "lifecycle", None) is Lifecycle.READY:
         return None
     return find_fatal(getattr(last_step, "error", None))  # All that a wrapper must pass on is our errors.

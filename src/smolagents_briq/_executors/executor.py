@@ -205,7 +205,7 @@ class Executor(Owned):
         return self._describe(await self._owner.call("describe", take_inventory, self._session))
 
     async def snapshot(self) -> Snapshot:
-        """Save the code's variables, the working folder's files and the list of packages.
+        """Save the code's variables, the files of its working, home and temporary folders, and its packages' names.
 
         Raises `ValueError` over `snapshot_bytes`, `ExecutionTimeout` after `transfer_timeout`, and `KernelDied`,
         even with `recover`, if the variables were lost before they could be saved.

@@ -6,9 +6,9 @@ import traceback
 import anyio
 import pytest
 
-from smolagents_briq import AsyncBriqExecutor, Lifecycle, SetupError, TransportError
+from smolagents_briq import AsyncBriqExecutor, Lifecycle, SetupError, TransportError, run_agent
 from support.fake_briq import BriqError, bad_checksum, dropped, forbidden, over_spend_cap, rate_limited
-from support.helpers import PATIENCE, until
+from support.helpers import PATIENCE, agent_for, until
 
 pytestmark = pytest.mark.anyio
 LARGE = bytes(2 * 10**6)  # too much for a command's input, so it goes as a file
@@ -32,6 +32,16 @@ async def test_a_refused_create_is_the_sdks_error_with_the_remedy(memory_cloud, 
     with pytest.raises(BriqError) as caught:
         await AsyncBriqExecutor(client=memory_cloud.client()).start()
     assert remedy in caught.value.__notes__[0]
+
+
+async def test_a_refused_action_ends_the_run_before_the_model_is_paid_again(memory_cloud):
+    async with AsyncBriqExecutor(client=memory_cloud.client(), recover=True) as executor:
+        agent = agent_for(executor.blocking, "echo 1", "answer 2")
+        memory_cloud.inject("exec", over_spend_cap)
+        with pytest.raises(TransportError, match="spend cap"):
+            await run_agent(agent, "Go.")
+        assert agent.model.calls == 1
+        assert await run_agent(agent, "The cap is raised.", reset=False) == "2"
 
 
 async def test_a_refused_first_boot_fails_the_start(memory_cloud):
