@@ -8,8 +8,8 @@ from ._backends.briq.backend import BriqBackend
 from ._backends.briq.sweep import sweep
 from ._backends.command.backend import CommandBackend
 from ._backends.local.backend import LocalBackend
-from ._backends.secret import Secret
 from ._backends.usage import Usage
+from ._backends.variables import Secret
 from ._core.events import Event
 from ._core.lifecycle import Lifecycle
 from ._errors import (

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from smolagents_briq import Lifecycle
-from smolagents_briq._core.lifecycle import TRANSITIONS, Event, IllegalTransition, StateMachine
+from smolagents_briq._core.lifecycle import TRANSITIONS, IllegalTransition, StateMachine, Trigger
 from support.helpers import ROOT
 
 GUARANTEES = (ROOT / "docs/guarantees.md").read_text()
@@ -14,11 +14,11 @@ GUARANTEES = (ROOT / "docs/guarantees.md").read_text()
 def test_a_move_that_the_table_lacks_raises_and_changes_nothing():
     moves = []
     machine = StateMachine(False, lambda *move: moves.append(move))
-    machine.report(Event.STARTED)
-    for event in (Event.STARTED, Event.DESTROY_CONFIRMED):
+    machine.report(Trigger.STARTED)
+    for event in (Trigger.STARTED, Trigger.DESTROY_CONFIRMED):
         with pytest.raises(IllegalTransition, match=f"{event.name}.*ready"):
             machine.report(event)
-    assert machine.state is Lifecycle.READY and moves == [("creating", "ready", Event.STARTED)]
+    assert machine.state is Lifecycle.READY and moves == [("creating", "ready", Trigger.STARTED)]
 
 
 def test_the_first_cause_is_kept():
@@ -29,7 +29,7 @@ def test_the_first_cause_is_kept():
         ("UNREACHABLE", first),
         ("CLOSED", OSError()),
     ]:
-        machine.report(Event[event], error)
+        machine.report(Trigger[event], error)
     assert machine.cause is first
 
 
@@ -40,5 +40,5 @@ def test_the_diagram_in_the_docs_is_the_table():
 
 def test_the_errors_in_the_docs_have_the_tables_states():
     rows = re.findall(r"^\| `([A-Z_]+)` \|.*\| (\w+)[^|]* \| (\w+)[^|]* \|$", GUARANTEES, re.MULTILINE)
-    documented = {Event[event]: tuple(states) for event, *states in rows}
+    documented = {Trigger[event]: tuple(states) for event, *states in rows}
     assert documented == {event: states for (source, event), states in TRANSITIONS.items() if source == "ready"}

@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["h11", "smolagents_briq._backends.local
     from smolagents_briq._backends.local.proxy.masking import Mask, MaskedBody
     from smolagents_briq._backends.local.proxy.messages import ProxyError, Refusal
     from smolagents_briq._backends.local.proxy.substitution import Substitution
-    from smolagents_briq._backends.secret import Secret, placeholder
+    from smolagents_briq._backends.variables import Secret, placeholder
 
 VALUE, KEY = b"sk-sk-0123/456789", placeholder("KEY").encode()
 SUBSTITUTION = Substitution({"KEY": Secret(VALUE.decode(), hosts=["a.test"])}, Destination("a.test", 443))

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from .._concurrency.timer import Timer
 from .._limits import Limits
 from .conditions import Conditions
-from .secret import Secret
 from .usage import Usage
 
 PACKAGE = Path(__file__).parent.parent
@@ -117,28 +114,3 @@ def plan_sandbox(backend: Backend, limits: Limits) -> tuple[Sandbox, Conditions,
     The protocol's members have underscores because the backends are public, and the protocol is not.
     """
     return backend._new_sandbox(limits), backend._conditions(), list(backend._secret_env.values())  # noqa: SLF001
-
-
-def check_variables(
-    env: Mapping[str, str] | None, secret_env: Mapping[str, str] | None
-) -> tuple[dict[str, str], dict[str, str]]:
-    """Copies of both. No error shows a value."""
-    for argument, variables in (("env", env), ("secret_env", secret_env)):
-        if variables is not None and not isinstance(variables, Mapping):
-            raise TypeError(f"{argument} must be a mapping of names to values, not a {type(variables).__name__}")
-        for name, value in (variables or {}).items():
-            if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
-                raise ValueError(f"{argument} has a name that is not letters, digits and underscores")
-            if isinstance(value, Secret):
-                raise ValueError(
-                    f"{argument}[{name!r}] is a Secret, which works only in the secret_env of a LocalBackend. "
-                    "If the code may read the value, give it as a str in secret_env."
-                )
-            if not isinstance(value, str):
-                raise TypeError(f"{argument}[{name!r}] must be a str, not a {type(value).__name__}")
-            if "\0" in value:
-                raise ValueError(f"{argument}[{name!r}] holds a NUL, which no environment can")
-    plain, secret = dict(env or {}), dict(secret_env or {})
-    if both := sorted(plain.keys() & secret.keys()):
-        raise ValueError(f"{', '.join(both)} is in both env and secret_env. Keep it in one.")
-    return plain, secret

@@ -30,8 +30,8 @@ class Lifecycle(enum.StrEnum):
     """The backend confirmed that the sandbox is gone, or none was ever made."""
 
 
-class Event(enum.Enum):
-    """Something that has happened to a sandbox."""
+class Trigger(enum.Enum):
+    """An event in a sandbox's life, which may move its executor to another state."""
 
     STARTED = enum.auto()
     START_FAILED = enum.auto()
@@ -50,24 +50,24 @@ class Event(enum.Enum):
 CREATING, READY, POISONED, DESTROYED = Lifecycle
 
 # Another thread may close an executor at any moment, so these can be reported after it has moved on.
-_LATE_EVENTS = [event for event in Event if event is not Event.DESTROY_CONFIRMED]
+_LATE_EVENTS = [event for event in Trigger if event is not Trigger.DESTROY_CONFIRMED]
 
 # For a state and an event, this gives the next state: first without `recover`, and then with it.
-TRANSITIONS: dict[tuple[Lifecycle, Event], tuple[Lifecycle, Lifecycle]] = {
-    (CREATING, Event.STARTED): (READY, READY),
-    (CREATING, Event.START_FAILED): (POISONED, POISONED),
-    (CREATING, Event.CLOSED): (POISONED, POISONED),
-    (READY, Event.TIMED_OUT): (POISONED, READY),
-    (READY, Event.INTERRUPTED): (POISONED, READY),
-    (READY, Event.KERNEL_DIED): (POISONED, READY),
-    (READY, Event.STOPPED): (POISONED, READY),
-    (READY, Event.REPLY_LOST): (POISONED, READY),
-    (READY, Event.RESTART_FAILED): (POISONED, POISONED),
-    (READY, Event.UNREACHABLE): (POISONED, POISONED),
-    (READY, Event.MALFORMED_REPLY): (POISONED, POISONED),
-    (READY, Event.START_FAILED): (POISONED, POISONED),  # The caller was cancelled just as set-up ended.
-    (READY, Event.CLOSED): (POISONED, POISONED),
-    (POISONED, Event.DESTROY_CONFIRMED): (DESTROYED, DESTROYED),
+TRANSITIONS: dict[tuple[Lifecycle, Trigger], tuple[Lifecycle, Lifecycle]] = {
+    (CREATING, Trigger.STARTED): (READY, READY),
+    (CREATING, Trigger.START_FAILED): (POISONED, POISONED),
+    (CREATING, Trigger.CLOSED): (POISONED, POISONED),
+    (READY, Trigger.TIMED_OUT): (POISONED, READY),
+    (READY, Trigger.INTERRUPTED): (POISONED, READY),
+    (READY, Trigger.KERNEL_DIED): (POISONED, READY),
+    (READY, Trigger.STOPPED): (POISONED, READY),
+    (READY, Trigger.REPLY_LOST): (POISONED, READY),
+    (READY, Trigger.RESTART_FAILED): (POISONED, POISONED),
+    (READY, Trigger.UNREACHABLE): (POISONED, POISONED),
+    (READY, Trigger.MALFORMED_REPLY): (POISONED, POISONED),
+    (READY, Trigger.START_FAILED): (POISONED, POISONED),  # The caller was cancelled just as set-up ended.
+    (READY, Trigger.CLOSED): (POISONED, POISONED),
+    (POISONED, Trigger.DESTROY_CONFIRMED): (DESTROYED, DESTROYED),
     **{(POISONED, event): (POISONED, POISONED) for event in _LATE_EVENTS},
     **{(DESTROYED, event): (DESTROYED, DESTROYED) for event in _LATE_EVENTS},
 }
@@ -82,14 +82,14 @@ class IllegalTransition(AssertionError):
 class StateMachine:
     """One executor's state, which changes only as `TRANSITIONS` says. Any thread may report to it."""
 
-    def __init__(self, recover: bool, on_move: Callable[[Lifecycle, Lifecycle, Event], None]) -> None:
+    def __init__(self, recover: bool, on_move: Callable[[Lifecycle, Lifecycle, Trigger], None]) -> None:
         self.state = CREATING
         self.cause: Exception | None = None  # the error that poisoned it
         self._recover = recover
         self._on_move = on_move
         self._lock = threading.RLock()
 
-    def report(self, event: Event, error: Exception | None = None) -> None:
+    def report(self, event: Trigger, error: Exception | None = None) -> None:
         """Move as the table says. If that poisons the executor, `error` becomes the cause."""
         with self._lock:
             source = self.state

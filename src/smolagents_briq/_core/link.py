@@ -14,7 +14,7 @@ from .._limits import Limits
 from .._wire.messages import STREAM_BYTES, Command, Reply, Request, Running, calls_in, is_start, pack, unpack_report
 from .._wire.parsing import Malformed
 from .._wire.text import DETAIL_CHARS
-from .lifecycle import Event, StateMachine
+from .lifecycle import StateMachine, Trigger
 
 _ESCAPE_BYTES = 6  # the most that one character takes in JSON
 _MAX_NAME_CHARS = 200
@@ -69,7 +69,7 @@ class Link:
             except ReplyLost as lost:
                 error = TransportError(f"The sandbox's reply was lost, so the call may or may not have run: {lost}")
                 if isinstance(command, Request) and not (is_start(command) or command.is_errand):
-                    self._machine.report(Event.REPLY_LOST, error)
+                    self._machine.report(Trigger.REPLY_LOST, error)
                 limit = self._limits.boot_timeout if is_start(command) else self._limits.transfer_timeout
                 retries = retries or backoff.Backoff(min(limit, self.patience))
                 if self._machine.cause is error or not await retries.sleep(command.text_interval):

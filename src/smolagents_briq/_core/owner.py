@@ -22,7 +22,7 @@ from .._errors import ExecutorUnusable, ProtocolError, SetupError, raise_with_cl
 from .._limits import Limits
 from .._telemetry import logger
 from .calls import served_call
-from .lifecycle import Event, Lifecycle, StateMachine
+from .lifecycle import Lifecycle, StateMachine, Trigger
 from .provisioning import Provisioner
 from .recorder import Recorder
 from .session import Session
@@ -88,7 +88,7 @@ class SandboxOwner:
             await self._join(self._setting_up)
         except BaseException as error:
             cause = error if isinstance(error, Exception) else ExecutorUnusable("Set-up was cancelled.")
-            self.machine.report(Event.START_FAILED, cause)
+            self.machine.report(Trigger.START_FAILED, cause)
             if self._provisioner.is_creating:  # A create cannot be stopped, so what it makes is destroyed later.
                 await wait_shielded(self.begin_close(), _CREATE_GRACE)
             else:
@@ -142,7 +142,7 @@ class SandboxOwner:
 
     def begin_close(self) -> futures.Future[None]:
         """Cancel every call and start the destroy, which nothing can then stop. The future gives its outcome."""
-        self.machine.report(Event.CLOSED, ExecutorUnusable("It was closed."))
+        self.machine.report(Trigger.CLOSED, ExecutorUnusable("It was closed."))
         self.tasks.close()
         # The last events have to wait for the callback and for the running call, so those must not wait for them.
         holds_up_events = self.recorder.events.is_called_by_callback or self._is_called_by_own_turn()
@@ -187,11 +187,11 @@ class SandboxOwner:
             text = f"An executor was never closed, so its sandbox {label} was not destroyed. Use `with`."
             warnings.warn(text, ResourceWarning, stacklevel=1)
 
-    def _on_move(self, old: Lifecycle, new: Lifecycle, event: Event) -> None:
+    def _on_move(self, old: Lifecycle, new: Lifecycle, event: Trigger) -> None:
         if new is Lifecycle.DESTROYED:
             self._destroyed_at = time.monotonic()
         # Closing passes through the poisoned state, but in a log that word would read as a fault.
-        move = {Event.CLOSED: "closing", Event.DESTROY_CONFIRMED: "destroyed"}.get(event, f"{old} -> {new}")
+        move = {Trigger.CLOSED: "closing", Trigger.DESTROY_CONFIRMED: "destroyed"}.get(event, f"{old} -> {new}")
         logger.info("Sandbox %s: %s", self.sandbox.label, move)
         self.recorder.record("state", old=old.value, new=new.value, cause=event.name.lower())
 
@@ -202,7 +202,7 @@ class SandboxOwner:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
             raise SetupError(f"Set-up failed: {error}. {MORE_DESCRIPTORS}") from error
-        self.machine.report(Event.STARTED)
+        self.machine.report(Trigger.STARTED)
         self.machine.check_ready()  # Another thread may have closed it.
         self._queue.release()
 
@@ -256,7 +256,7 @@ class SandboxOwner:
             with self.recorder.span(name, **attributes):
                 return await function(*args)
         except ProtocolError as error:
-            self.machine.report(Event.MALFORMED_REPLY, error)
+            self.machine.report(Trigger.MALFORMED_REPLY, error)
             raise
 
     @contextmanager

@@ -20,7 +20,7 @@ from .._concurrency.threads import call_into, start_thread, wait
 from .._errors import ExecutorError, SetupError
 from .._limits import Limits
 from .._telemetry import logger
-from .lifecycle import Event, Lifecycle, StateMachine
+from .lifecycle import Lifecycle, StateMachine, Trigger
 from .recorder import Recorder
 
 _DELIVERY_SECONDS = 5.0  # how long closing waits for `on_event` to be given the last events
@@ -121,7 +121,7 @@ class Provisioner:
                 futures.wait(others)
             for other in others:
                 other.result()
-            self._machine.report(Event.DESTROY_CONFIRMED)
+            self._machine.report(Trigger.DESTROY_CONFIRMED)
 
     def _watch(self, destroying: Future[None]) -> None:
         timeout = self._limits.cleanup_timeout

@@ -13,8 +13,8 @@ import anyio
 import anyio.lowlevel
 
 from .._backends.protocol import Needs, Sandbox, SandboxStopped, TurnedAway
-from .._backends.secret import HostOnly
 from .._backends.usage import Usage
+from .._backends.variables import HostOnly
 from .._concurrency.tasks import Call, TaskRunner
 from .._concurrency.threads import wait, wait_shielded
 from .._errors import (
@@ -33,7 +33,7 @@ from .._wire.text import DETAIL_CHARS, clip, redact
 from .._wire.values.format import Allowance
 from .calls import Calls, Follower
 from .channel import Channel
-from .lifecycle import Event, Lifecycle, StateMachine
+from .lifecycle import Lifecycle, StateMachine, Trigger
 from .recorder import Recorder
 
 _STOP_WAIT = 1.7  # how long a cancelled call stays to see the code stopped
@@ -165,11 +165,11 @@ class Session:
                 error = ExecutionTimeout(f"The call was given up after {seconds:g} s (transfer_timeout).")
                 if request.op in TRANSFERS:
                     raise error
-                self.fail(Event.TIMED_OUT, error)
+                self.fail(Trigger.TIMED_OUT, error)
             if reply.status != "died":
                 raise ProtocolError("The sandbox's reply does not fit the request.")
             self.must_report_restart = True
-        self.fail(Event.KERNEL_DIED, KernelDied(self.detail(reply.result)))
+        self.fail(Trigger.KERNEL_DIED, KernelDied(self.detail(reply.result)))
 
     async def try_install(self, needs: Needs) -> SetupError | None:
         """Install what is missing of these. If the installer fails, return the error, which poisons nothing."""
@@ -195,7 +195,7 @@ class Session:
         usage = Usage(cpu_seconds=cpu_seconds, peak_memory_mb=peak_mb, actions=self._actions, seconds=seconds)
         return self.sandbox.measure(usage)
 
-    def fail(self, event: Event, error: ExecutorError) -> NoReturn:
+    def fail(self, event: Trigger, error: ExecutorError) -> NoReturn:
         """Report what has gone wrong, and raise it."""
         self._machine.report(event, error)
         raise error
@@ -231,7 +231,7 @@ class Session:
             try:
                 await self.boot()
             except SetupError as error:
-                self.fail(Event.RESTART_FAILED, error)
+                self.fail(Trigger.RESTART_FAILED, error)
 
     async def _run(self, request: Request, max_body: int, follower: Follower | None = None) -> Reply:
         try:
@@ -258,7 +258,7 @@ class Session:
             with self._reporting_transport_errors():
                 reply = self._note(request, await self._channel.stop())
         except ProtocolError as error:
-            self.fail(Event.MALFORMED_REPLY, error)
+            self.fail(Trigger.MALFORMED_REPLY, error)
         if reply.kernel_lost:
             self.must_report_restart = True
         return reply
@@ -279,7 +279,7 @@ class Session:
         try:
             yield
         except TransportError as error:
-            self._machine.report(Event.UNREACHABLE, error)
+            self._machine.report(Trigger.UNREACHABLE, error)
             raise
         except TurnedAway as refusal:
             raise self._refusal(refusal) from refusal.__cause__
@@ -289,7 +289,7 @@ class Session:
         error = TransportError(str(refusal))
         if isinstance(refusal, SandboxStopped):
             self._has_kernel, self.must_report_restart = False, True
-            self._machine.report(Event.STOPPED, error)
+            self._machine.report(Trigger.STOPPED, error)
         return error
 
     @asynccontextmanager
@@ -301,6 +301,6 @@ class Session:
         except BaseException as error:
             if self._stopping:
                 cancelled = ExecutionInterrupted("The caller was cancelled, and its code was stopped.")
-                self._machine.report(Event.INTERRUPTED, error if isinstance(error, Exception) else cancelled)
+                self._machine.report(Trigger.INTERRUPTED, error if isinstance(error, Exception) else cancelled)
                 await wait_shielded(self._stopping.future, _STOP_WAIT)
             raise

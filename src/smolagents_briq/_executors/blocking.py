@@ -41,12 +41,12 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
     @property
     def lifecycle(self) -> Lifecycle:
         """The present state."""
-        return self._owner.machine.state
+        return self._executor.lifecycle
 
     @property
     def sandbox(self) -> Any:
         """The sandbox, which has an `id`. None once it is destroyed."""
-        return self._owner.sandbox.handle
+        return self._executor.sandbox
 
     @property
     def installed_packages(self) -> list[str]:
@@ -140,7 +140,7 @@ class BlockingExecutor(Owned, PythonExecutor):  # type: ignore[misc]
 
     def usage(self) -> Usage:
         """What the sandbox has used so far. It sends no request, and answers in every state."""
-        return self._owner.usage()
+        return self._executor.usage()
 
     def interrupt(self) -> None:
         """Stop the running action, if there is one, without waiting for that. Any thread may call this."""

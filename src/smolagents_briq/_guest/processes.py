@@ -139,7 +139,7 @@ def read(pid: int) -> Process | None:
     if not HAS_PROC:
         return _process_table().get(pid)
     try:
-        return _read_stat(pid)
+        return read_stat(pid)
     except OSError:
         return None
 
@@ -153,7 +153,9 @@ def family(known: dict[int, Process]) -> dict[int, Process]:
     found: dict[int, Process] = {}
     pending = list(known)
     for pid in pending:
-        process = None if pid in found else read(pid) if _LISTS_CHILDREN else table.get(pid)
+        if pid in found:
+            continue
+        process = read(pid) if _LISTS_CHILDREN else table.get(pid)
         if process and (process.parent in found or (pid in known and known[pid].started == process.started)):
             found[pid] = process
             pending += _children(pid) if _LISTS_CHILDREN else [each for each in table if table[each].parent == pid]
@@ -217,7 +219,7 @@ def _process_table() -> dict[int, Process]:
     _outsiders.intersection_update(folders)
     for name, inode in folders - _outsiders:
         try:
-            table[int(name)] = _read_stat(int(name))
+            table[int(name)] = read_stat(int(name))
         except ProcessLookupError:
             _outsiders.add((name, inode))  # Each refusal is slow, and the machine may run thousands of them.
         except OSError:
@@ -225,9 +227,10 @@ def _process_table() -> dict[int, Process]:
     return table
 
 
-def _read_stat(pid: int) -> Process:
-    """proc_pid_stat(5) numbers the fields from 1, and the state is the third."""
+def read_stat(pid: int) -> Process:
+    """The process or thread of that id, on Linux. Raises `OSError` if there is none."""
     with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        # proc_pid_stat(5) numbers the fields from 1, and the state is the third.
         state, *fields = file.read().rpartition(b")")[2].split()
     user, system, children_user, children_system = map(int, fields[10:14])
     return Process(

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from smolagents.local_python_executor import CodeOutput
 
 from .._concurrency.threads import call_user
-from .._core.lifecycle import Event
+from .._core.lifecycle import Trigger
 from .._core.session import VARIABLES_FROM_SNAPSHOT, VARIABLES_GONE, Session
 from .._errors import (
     CodeError,
@@ -170,10 +170,10 @@ class Action:
         else:
             outlook = "Variables are kept."
         if reply.status == "died":
-            session.fail(Event.KERNEL_DIED, KernelDied(f"{session.detail(reply.result)} {outlook}", logs=logs))
+            session.fail(Trigger.KERNEL_DIED, KernelDied(f"{session.detail(reply.result)} {outlook}", logs=logs))
         if reply.status == "timeout":
             text = f"The action timed out after {self._timeout:g} s (execution_timeout) and was stopped."
-            session.fail(Event.TIMED_OUT, ExecutionTimeout(f"{text} Do less in one action. {outlook}", logs=logs))
+            session.fail(Trigger.TIMED_OUT, ExecutionTimeout(f"{text} Do less in one action. {outlook}", logs=logs))
         if not self.interrupt.cancel_called:
             raise ProtocolError("The sandbox stopped an action that nobody interrupted.")
-        session.fail(Event.INTERRUPTED, ExecutionInterrupted(f"The action was interrupted. {outlook}", logs=logs))
+        session.fail(Trigger.INTERRUPTED, ExecutionInterrupted(f"The action was interrupted. {outlook}", logs=logs))

@@ -102,12 +102,15 @@ def _read_needs(contents: Buffer, installed: list[str]) -> tuple[list[list[str]]
 
 async def _provide(session: Session, pins: list[str]) -> None:
     """Let a backend that installs from outside do so. The sandbox names what is still missing after that."""
+    needs = [["", pin] for pin in pins]
     with anyio.move_on_after(session.limits.install_timeout):
-        for group in ([pins, *([pin] for pin in pins)] if len(pins) > 1 else [pins]) if pins else ():
+        if len(needs) > 1:
             with suppress(PackagesUnavailable):
-                await session.sandbox.provide([["", pin] for pin in group], session.limits)
-                if group is pins:
-                    return
+                await session.sandbox.provide(needs, session.limits)
+                return
+        for need in needs:  # One that cannot be installed must not cost the others.
+            with suppress(PackagesUnavailable):
+                await session.sandbox.provide([need], session.limits)
 
 
 def _as_bytes(data: object, limit: int) -> memoryview:

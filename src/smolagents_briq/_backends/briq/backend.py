@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ..._limits import Limits
 from ..conditions import Conditions
-from ..protocol import check_variables
+from ..variables import check_variables
 from .markers import OWNER_VARIABLE, check_owner
 from .sandbox import BriqSandbox
 from .sdk import Client

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..._limits import Limits
 from ..conditions import Conditions
-from ..protocol import check_variables
+from ..variables import check_variables
 from .sandbox import CommandSandbox
 
 

@@ -1,4 +1,4 @@
-"""Sandboxes on this machine."""
+"""`LocalBackend`, and the checks of its arguments."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from ..._limits import Limits, check_count, check_seconds
 from ..._wire.messages import PRELOAD
 from ..allowlist import Allowlist
 from ..conditions import Conditions
-from ..protocol import check_variables
-from ..secret import HostOnly, Secret, placeholder
+from ..variables import HostOnly, Secret, check_variables, placeholder
 from .folders import Folder, check_folders
 from .settings import Settings
 

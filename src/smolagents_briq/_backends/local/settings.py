@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..allowlist import Allowlist
-from ..secret import Secret
+from ..variables import Secret
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -195,11 +195,8 @@ def _has_contents(path: str, data: Buffer) -> bool:
     """Whether a file of the sandbox's own is there, with no other name and with those bytes."""
     with suppress(OSError):
         status = os.lstat(path)
-        if stat.S_ISREG(status.st_mode) and (status.st_size, status.st_nlink, status.st_uid) == (
-            len(data),
-            1,
-            os.getuid(),
-        ):
+        is_only_ours = status.st_nlink == 1 and status.st_uid == os.getuid()
+        if stat.S_ISREG(status.st_mode) and is_only_ours and status.st_size == len(data):
             with open(path, "rb") as file:
                 return all(file.read(_PIECE) == bytes(data[at : at + _PIECE]) for at in range(0, len(data), _PIECE))
     return False

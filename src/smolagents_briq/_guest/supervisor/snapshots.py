@@ -148,7 +148,7 @@ class Snapshots:
         last_install = keeper.environment.changed_at()
         packages, missing = self._install(job, manifest)
         # Only a new kernel is sure to have no threads, patches or modules left from before.
-        must_restart = keeper.is_used or keeper.death() or keeper.environment.changed_at() != last_install
+        must_restart = keeper.is_used or bool(keeper.death()) or keeper.environment.changed_at() != last_install
         if not (has_variables := self._has_kept_variables and self._variables.exists()):
             with self._draft.open("wb") as draft:
                 draft.writelines(moves.in_pickles(contents.variables))
@@ -166,7 +166,7 @@ class Snapshots:
                 return Reply(
                     "error", result=printable(f"and not all: {error}"), is_committed=True, kernel_lost=True
                 )
-        reply = self._load_or_wake(job, bool(must_restart))
+        reply = self._load_or_wake(job, must_restart)
         if reply.status != "ok":
             keeper.kill()
             return replace(_with_limit_named(reply), is_committed=True, kernel_lost=True)

@@ -151,12 +151,7 @@ def users_settings(timeout: float) -> Settings:
 
 def _run_git(arguments: list[str], variables: dict[str, str], timeout: float, stdin: bytes = b"") -> list[str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN_VARIABLES}
-    command = [
-        "git",
-        "-c",
-        "core.fsmonitor=",
-        *arguments,
-    ]  # The user's settings may ask for a monitor to be started.
+    command = ["git", "-c", "core.fsmonitor=", *arguments]  # The user's settings may ask for a monitor.
     result = subprocess.run(command, env=inherited | variables, input=stdin, capture_output=True, timeout=timeout)
     if result.returncode:
         raise CannotPack(f"git could not read it: {clip(os.fsdecode(result.stderr).strip(), DETAIL_CHARS)}")

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from smolagents_briq import Secret
 from smolagents_briq._backends.local.proxy.masking import Mask, MaskedBody, echoes
 from smolagents_briq._backends.local.proxy.streams import Peer
-from smolagents_briq._backends.secret import placeholder
+from smolagents_briq._backends.variables import placeholder
 from support.helpers import PATIENCE
 from support.proxy import client_hello, everything, head, proxy_for
 from support.web import Site, raw_site, substituted_resolver

@@ -43,9 +43,8 @@ def check_access(plan: Plan) -> None:
     if os.getuid() != 0:
         return
     read = os.R_OK | os.X_OK
-    needs = dict.fromkeys([*plan.readable, *plan.mounts.values()], read) | dict.fromkeys(
-        plan.writable, read | os.W_OK
-    )
+    needs = dict.fromkeys([*plan.readable, *plan.mounts.values()], read)
+    needs |= dict.fromkeys(plan.writable, read | os.W_OK)
     for folder, need in needs.items():
         for path, bits in [*((parent, os.X_OK) for parent in Path(folder).parents), (Path(folder), need)]:
             status = path.stat()

@@ -12,7 +12,7 @@ import anyio
 
 from ...allowlist import Allowlist
 from ...protocol import Record
-from ...secret import Secret
+from ...variables import Secret
 from ..isolation.plan import PROXY_PORT, Plan
 from . import trust
 from .server import Proxy

@@ -133,7 +133,8 @@ class Outbound:
     def _is_direct(self, destination: Destination) -> bool:
         """Another machine's loopback is not ours. `no_proxy` may hold networks, as it may for curl and requests."""
         host = destination.host
-        if host == "localhost" if isinstance(host, str) else host.is_loopback:
+        is_loopback = host == "localhost" if isinstance(host, str) else host.is_loopback
+        if is_loopback:
             return True
         for entry in self._proxies.get("no", "").split(","):
             with suppress(ValueError):
@@ -145,12 +146,10 @@ class Outbound:
         subject = "The host has a proxy of its own, but"
         addresses = await _resolve(upstream.address, self._upstream_lookups, LOOKUP_TIMEOUT, subject)
         stream = await _dial(addresses, upstream.address.port, f"{subject} it")
+        if not upstream.uses_tls:
+            return stream
         try:
-            return (
-                await self.start_tls(stream, upstream.address, "The host's own proxy")
-                if upstream.uses_tls
-                else stream
-            )
+            return await self.start_tls(stream, upstream.address, "The host's own proxy")
         except BaseException:
             await anyio.aclose_forcefully(stream)
             raise

@@ -14,7 +14,7 @@ from anyio.abc import TaskStatus
 from ...._errors import SetupError
 from ...allowlist import Allowlist
 from ...protocol import Record
-from ...secret import Secret
+from ...variables import Secret
 from . import messages
 from .messages import ProxyError
 from .outbound import Outbound

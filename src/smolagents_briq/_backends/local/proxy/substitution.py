@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import h11
 
 from ...allowlist import Destination
-from ...secret import Secret, placeholder
+from ...variables import Secret, placeholder
 from . import messages
 from .masking import Mask, echoes
 from .messages import ProxyError

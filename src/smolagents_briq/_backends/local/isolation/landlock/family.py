@@ -6,16 +6,10 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from ....._guest import processes
 from ....._guest.libc import error
 from .call import Call
-
-
-class _Process(NamedTuple):
-    parent: int
-    started: int
 
 
 class Family:
@@ -28,7 +22,7 @@ class Family:
     def __init__(self, guest: int) -> None:
         self._guest = guest
         self._warden = os.getpid()
-        self._started = _read_process(self._warden).started
+        self._started = processes.read_stat(self._warden).started
 
     def handlers(self) -> dict[str, Callable[[Call], None]]:
         on_first_argument = (
@@ -48,7 +42,7 @@ class Family:
         ancestor = thread
         while True:
             try:
-                process = _read_process(ancestor)
+                process = processes.read_stat(ancestor)
             except OSError:
                 if ancestor == thread:
                     return False
@@ -99,9 +93,3 @@ class Family:
         if call.integer(1) in (self._warden, self._guest):
             raise error(errno.EPERM)
         call.proceed()
-
-
-def _read_process(thread: int) -> _Process:
-    with open(f"/proc/{thread}/stat", "rb", buffering=0) as file:
-        fields = file.read().rpartition(b")")[2].split()
-    return _Process(parent=int(fields[1]), started=int(fields[19]))

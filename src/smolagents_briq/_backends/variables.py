@@ -1,8 +1,9 @@
-"""A value of `secret_env` that stays on the host."""
+"""A backend's `env` and `secret_env`, and the `Secret` whose value stays on the host."""
 
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 
 from .allowlist import Allowlist
@@ -45,3 +46,28 @@ def placeholder(name: str) -> str:
     None is the start of another, and no quoting in a URL, a shell or JSON changes one.
     """
     return f"placeholder-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+
+
+def check_variables(
+    env: Mapping[str, str] | None, secret_env: Mapping[str, str] | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Copies of both. No error shows a value."""
+    for argument, variables in (("env", env), ("secret_env", secret_env)):
+        if variables is not None and not isinstance(variables, Mapping):
+            raise TypeError(f"{argument} must be a mapping of names to values, not a {type(variables).__name__}")
+        for name, value in (variables or {}).items():
+            if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
+                raise ValueError(f"{argument} has a name that is not letters, digits and underscores")
+            if isinstance(value, Secret):
+                raise ValueError(
+                    f"{argument}[{name!r}] is a Secret, which works only in the secret_env of a LocalBackend. "
+                    "If the code may read the value, give it as a str in secret_env."
+                )
+            if not isinstance(value, str):
+                raise TypeError(f"{argument}[{name!r}] must be a str, not a {type(value).__name__}")
+            if "\0" in value:
+                raise ValueError(f"{argument}[{name!r}] holds a NUL, which no environment can")
+    plain, secret = dict(env or {}), dict(secret_env or {})
+    if both := sorted(plain.keys() & secret.keys()):
+        raise ValueError(f"{', '.join(both)} is in both env and secret_env. Keep it in one.")
+    return plain, secret
