@@ -31,7 +31,7 @@ def test_a_pages_examples_run_in_order(name, tmp_path):
 @pytest.mark.parametrize("module_backend", ["local"], indirect=True)
 def test_the_gradio_recipe_brings_an_upload_to_the_code(executor, tmp_path):
     recipe = {}
-    exec(blocks("recipes.md", "python")[-1], recipe)
+    exec(blocks("existing-agents.md", "python")[-1], recipe)
     (tmp_path / "my notes.txt").write_text("from the browser")
     agent = agent_for(executor, "final_answer(open('my notes.txt').read())")
     ui = recipe["SandboxUI"](agent, file_upload_folder=tmp_path / "uploads")

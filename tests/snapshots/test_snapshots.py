@@ -64,7 +64,7 @@ def crash(executor):
 
 
 def forge(manifest=None, variables=b"", files=b""):
-    """A snapshot as docs/snapshots.md describes it."""
+    """A snapshot as _wire/snapshot.py describes it."""
     parts = [json.dumps(manifest or {"packages": {}, "additions": []}).encode(), variables, files]
     contents = struct.pack(">QQQ", *map(len, parts)) + b"".join(parts)
     return HEADER.pack(b"\x89briq-snapshot\r\n", 1, len(contents), zlib.crc32(contents)) + contents

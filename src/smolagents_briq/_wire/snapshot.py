@@ -1,4 +1,13 @@
-"""The layout of a stored snapshot: a header, which the host writes and checks, and three parts. There is no I/O."""
+"""The layout of a stored snapshot. Numbers are unsigned and big-endian. There is no I/O here.
+
+    header      the magic (16 bytes), the version (4), and the size (8) and CRC-32 (4) of all that follows
+    sizes       those of the three parts below (8 bytes each)
+    manifest    JSON: the packages and their versions, the path of each folder, and the files that were skipped
+    variables   pickles of protocol 5 that share one memo, which `_guest/snapshots/records.py` lists
+    files       an uncompressed tar archive of work/, home/, tmp/ and system-tmp/, or nothing if there are none
+
+The host writes and checks the header, and of the rest reads only the manifest.
+"""
 
 from __future__ import annotations
 
