@@ -190,6 +190,7 @@ def add(box):
     except: return Box(box.n + offset)
 with multiprocessing.get_context({method!r}).Pool(1, start, [10]) as pool:
     boxes = pool.map(add, [Box(1), Box(2)])
+    pool.close(); pool.join()
 [box.n for box in boxes if type(box) is Box]
 """
     result = executor(code)

@@ -410,7 +410,7 @@ class ProcessMachine:
             kind = argv[-3], argv[-1] == "0", self._has_woken_cold  # one of each is enough
             is_new = kind not in _measured_relays
             _measured_relays.add(kind)
-            return [argv[0], "-c", MEASURED_RELAY, *argv[-4:]] if is_new else argv, stdin
+            return [argv[0], "-I", "-c", MEASURED_RELAY, *argv[-4:]] if is_new else argv, stdin
         script = self.root / "guest/_backends/briq/boot.py"
         self.write_file(script, stdin.encode())
         return [argv[0], "-I", str(script)], None
