@@ -3,6 +3,7 @@
 import datetime
 import logging
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -225,6 +226,12 @@ os.wait()
     assert 200 < after.peak_memory_mb < 600 and after.seconds > before.seconds + 1
     assert after.actions == before.actions + 1 and (after.cost_cents is None) == (kind != "briq")
     assert shared_cloud.count() == requests
+
+
+async def test_the_applications_random_numbers_are_left_alone(executor):
+    state = random.getstate()
+    await executor.execute("import time; time.sleep(0.3)")  # The host's meter looks several times meanwhile.
+    assert random.getstate() == state
 
 
 async def test_none_of_our_code_imports_from_the_working_folder(executor, kind, shared_cloud, tmp_path):

@@ -11,6 +11,7 @@ import anyio
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 3.0
 _LAST_ATTEMPT_SECONDS = 1.0
+_random = random.SystemRandom()  # The module's own generator is the application's, which may have seeded it.
 
 
 class Clock:
@@ -58,6 +59,6 @@ class Backoff:
         remaining = self._deadline - clock.now()
         if remaining <= at_least:
             return None
-        delay = at_least + self._delay * random.uniform(0.75, 1)
+        delay = at_least + self._delay * _random.uniform(0.75, 1)
         self._delay = min(2 * self._delay, _LONGEST_DELAY)
         return min(delay, remaining)

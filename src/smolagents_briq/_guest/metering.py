@@ -18,6 +18,7 @@ _BUSY_INTERVAL = (0.025, 0.075)  # drawn anew each time, so that no process can 
 _IDLE_INTERVAL = 1.0
 _SHARE_OF_A_CORE = 0.05  # the most that counting may take, however many processes there are
 _NOTABLE_CHANGE = 0.02
+_random = random.SystemRandom()  # The module's own generator is the application's, which may have seeded it.
 
 
 class Meter:
@@ -57,7 +58,7 @@ class Meter:
                 return
             cost = time.thread_time() - started
             self._weigh_family()
-            if not self._stopped.wait(max(random.uniform(*_BUSY_INTERVAL), cost / _SHARE_OF_A_CORE)):
+            if not self._stopped.wait(max(_random.uniform(*_BUSY_INTERVAL), cost / _SHARE_OF_A_CORE)):
                 self.is_active.wait(_IDLE_INTERVAL)
 
     def stop(self) -> None:

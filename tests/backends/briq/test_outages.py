@@ -1,5 +1,7 @@
 """Actions and transfers while briq is down, and cleanup while a borrowed client is busy."""
 
+import random
+
 import anyio
 import pytest
 
@@ -18,7 +20,9 @@ pytestmark = pytest.mark.anyio
 async def test_actions_and_transfers_ride_out_an_outage(memory_cloud, seconds, fault):
     async with AsyncBriqExecutor(client=memory_cloud.client()) as executor:
         memory_cloud.begin_outage(seconds, fault)
+        state = random.getstate()
         assert (await executor.execute("echo 1")).output == "1"
+        assert random.getstate() == state  # The pauses are drawn from a generator that is not the application's.
         memory_cloud.begin_outage(seconds, fault)
         await executor.upload(b"data", "file")
         assert memory_cloud.machine.ran == ["echo 1"] and await executor.download("file") == b"data"
