@@ -113,13 +113,15 @@ def test_closing_again_joins_the_destroy_that_is_under_way(memory_cloud):
 
 def test_a_host_that_is_short_of_descriptors_is_told_so():
     script = """
-        import os, resource
+        import os, resource, threading
         from smolagents_briq import BriqExecutor, LocalBackend, SetupError
 
         backend = LocalBackend(isolation="none")
         BriqExecutor(backend=backend).cleanup()  # so that no import is left to do
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         for free in range(5):
+            for thread in set(threading.enumerate()) - {threading.current_thread()}:
+                thread.join()  # The last executor's event loop still has descriptors to close.
             taken = [os.dup(0) for _ in range(64 - len(os.listdir("/proc/self/fd")) + 1 - free)]
             try:
                 BriqExecutor(backend=backend)
