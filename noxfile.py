@@ -11,8 +11,10 @@ nox.options.sessions = ["tests", "lint", "package"]
 PYTEST = ("pytest", "-n", "3", "--dist", "worksteal")  # more workers than cores: many tests only wait
 
 
-def install(session, *groups):
-    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, *groups, pins=()):
+    session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, *groups))
+    # A sandbox cannot write bytecode for our source, and would compile it at every start.
+    session.run("python", "-m", "compileall", "-q", "src", "tests/support", "docs/examples")
 
 
 @nox.session
@@ -45,9 +47,10 @@ def pythons(session):
 @nox.session
 def oldest(session):
     """The suite on the oldest versions that pyproject.toml allows."""
-    bounds = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["otel"]
+    extras = PROJECT["project"]["optional-dependencies"]
+    bounds = PROJECT["project"]["dependencies"] + extras["otel"] + extras["secrets"]
     pins = [re.sub(r">=([^,;]+)[^;]*", r"==\1", requirement) for requirement in bounds]
-    session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, "test"))
+    install(session, "test", pins=pins)
     session.run(*PYTEST, *session.posargs)
 
 
@@ -109,7 +112,6 @@ def fuzz(session):
 def bench(session):
     """All of benchmarks/, or those named."""
     install(session, "test", "bench")
-    session.run("python", "-m", "compileall", "-q", "src")
     everything = [
         "latency",
         "starts",
