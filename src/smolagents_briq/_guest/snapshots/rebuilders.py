@@ -13,6 +13,7 @@ import importlib
 import itertools
 import linecache
 import marshal
+import math
 import os
 import pickle
 import sys
@@ -444,8 +445,9 @@ def array(kind: Any, shape: Any, dtype: Any, strides: Any, memory: Any, offset: 
             if type(memory) is bytearray:
                 memory.clear()  # The unpickler would keep it to the end.
             return made
-        if dtype.kind == "T":  # The owner's own StringDType holds the longer texts.
-            return numpy.ndarray.__new__(kind, shape, memory.dtype, _flat(numpy, memory), offset, strides)
+        if dtype.kind == "T":  # NumPy makes no array of StringDType from a buffer.
+            steps = [stride // dtype.itemsize for stride in strides]
+            return _slice_out(_flat(numpy, memory), offset // dtype.itemsize, shape, steps).view(kind)
         if dtype.hasobject:
             start = _flat(numpy, memory)[offset // dtype.itemsize :]
             return numpy.lib.stride_tricks.as_strided(start, shape, strides).view(kind)
@@ -461,6 +463,21 @@ def array_as(kind: Any, plain: Any) -> Any:
 
 def _flat(numpy: Any, dense: Any) -> Any:
     return numpy.ndarray.view(dense, numpy.ndarray).ravel("K")
+
+
+def _slice_out(flat: Any, start: int, shape: tuple[int, ...], steps: list[int]) -> Any:
+    """The view that begins at that item and takes those steps, made by splitting off one axis after another."""
+    start += sum((length - 1) * step for length, step in zip(shape, steps, strict=True) if step < 0)
+    axes = sorted((axis for axis, length in enumerate(shape) if length > 1), key=lambda axis: -abs(steps[axis]))
+    view = flat
+    for axis in axes:
+        row_length = math.gcd(view.shape[-1], steps[axis])
+        first_row, start = divmod(start, row_length)
+        rows = view.reshape(*view.shape[:-1], -1, row_length)[..., first_row :: abs(steps[axis]) // row_length, :]
+        view = rows[..., : shape[axis], :]
+        if steps[axis] < 0:
+            view = view[..., ::-1, :]
+    return view[..., start].transpose([axes.index(axis) for axis in sorted(axes)]).reshape(shape)
 
 
 def text_array(texts: list[Any], dtype: Any) -> Any:
