@@ -47,6 +47,7 @@ def test_a_refused_login_is_quoted(ssh, tmp_path):
         BriqExecutor(backend=CommandBackend(ssh))
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root's sshd can give a terminal to its user")
 def test_a_terminal_is_refused_before_any_secret_is_sent(ssh):
     backend = CommandBackend(["ssh", "-tt", *ssh[1:]], python=sys.executable, secret_env={"KEY": SECRET})
     with pytest.raises(SetupError, match=r"^The command gives Python a terminal.*-t option.$") as caught:

@@ -176,9 +176,9 @@ def test_the_event_names_the_secrets_that_went_in(jail):
 
 def test_no_process_of_the_sandbox_has_the_value_or_a_key(jail):
     assert jail.run("'PRIVATE' in open(os.environ['SSL_CERT_FILE']).read()") == "False"
-    assert len(jail.processes) >= 2
-    for process in filter(psutil.Process.is_running, jail.processes):
-        assert VALUE not in f"{process.cmdline()} {process.environ()}"
+    # Under bubblewrap, only root can read the supervisor's variables.
+    seen = [each.as_dict(["cmdline", "environ"]) for each in jail.processes if each.is_running()]
+    assert sum(bool(each["environ"]) for each in seen) >= 2 and VALUE not in str(seen)
 
 
 def test_the_model_is_told_where_the_placeholder_works(jail):
