@@ -27,7 +27,7 @@ class PoolMachine(OnALoop):
         self.pool = None
         self.callers = []
         self.served = []
-        self.lost = set()
+        self.lost = []
 
     @initialize(warm=st.integers(0, 2), spare=st.integers(0, 2))
     def open(self, warm, spare):
@@ -38,12 +38,13 @@ class PoolMachine(OnALoop):
     @rule(timeout=st.sampled_from([None, None, None, 0, 0.005]))
     def lease(self, timeout):
         async def hold(*, task_status):
-            caller.leave, lost_before = anyio.Event(), set(self.lost)
+            caller.leave, earlier = anyio.Event(), len(self.lost)
             task_status.started()
             try:
                 async with self.pool.lease(timeout) as executor:
-                    assert executor.sandbox.id not in lost_before
                     caller.sandbox = executor.sandbox.id
+                    # One that lost its kernel earlier may have a new one, if its start was under way.
+                    assert self.cloud.machines[caller.sandbox].has_kernel or caller.sandbox in self.lost[earlier:]
                     self.served.append(caller.sandbox)
                     await caller.leave.wait()
             except PoolTimeout:
@@ -67,8 +68,8 @@ class PoolMachine(OnALoop):
         machines = [each for each in list(self.cloud.machines.items()) if each[1].has_kernel]
         if machines:
             id, machine = machines[choice % len(machines)]
+            self.lost.append(id)
             machine.wake_cold()
-            self.lost.add(id)
 
     @rule(
         op=st.sampled_from(["create_sandbox", "exec", "destroy"]),
