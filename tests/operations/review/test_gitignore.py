@@ -1,6 +1,7 @@
 """`upload(..., gitignore=True)`, held against real git. The host does the choosing, so one backend is enough."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -97,7 +98,11 @@ PIECES = [
 lines = st.tuples(
     st.sampled_from(["", "", "!"]), st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join)
 )
-ignore_files = st.lists(lines.map("".join), max_size=4).map("\n".join)
+# git 2.39 lets the stars of `/a**` cross folders. gitignore(5) and git 2.56 do not, and neither do we.
+DIFFERS_BY_VERSION = re.compile(r"(?=.*/)!?+[^*?[\\]*[^*?[\\/]\*\*")
+ignore_files = st.lists(lines.map("".join).filter(lambda line: not DIFFERS_BY_VERSION.match(line)), max_size=4).map(
+    "\n".join
+)
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +124,11 @@ def test_any_rules_choose_what_git_does(module_backend, tree, files, ignores_cas
     entries = select_as_git(tree, Limits()).entries
     chosen = [entry.path for entry in entries if entry.kind != "folder" and not entry.path.startswith(".git/")]
     assert sorted(chosen) == not_ignored(tree)
+
+
+def test_two_stars_after_a_letter_cross_no_folder(module_backend, tmp_path):
+    git(write(tmp_path, {".gitignore": "a\n!/a**", "a/a": "", "a/b": ""}), "init", "-q")
+    assert {"a/a", "a/b"} & {entry.path for entry in select_as_git(tmp_path, Limits()).entries} == {"a/b"}
 
 
 def test_no_hook_and_no_credential_goes(executor, there, tmp_path, home):
