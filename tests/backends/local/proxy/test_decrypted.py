@@ -132,6 +132,13 @@ async def test_a_kept_connection_is_recorded_once_and_again_when_a_secret_first_
     assert [event["secrets"] for event in client.proxy.events] == [[], ["KEY"]]
 
 
+async def test_a_secret_in_a_header_that_is_replaced_is_not_recorded_as_sent(site):
+    async with tunnel_to(site) as client:
+        assert (await ask(client, **{"Accept-Encoding": KEY})).status_code == 200
+    assert site.requests[0][1]["Accept-Encoding"] == "identity"
+    assert [event["secrets"] for event in client.proxy.events] == [[]]
+
+
 async def test_pipelined_requests_are_each_checked(site):
     async with tunnel_to(site) as client:
         requests = head("GET /page?é", host=client.host) * 2 + head("GET /page", f"X: {KEY}", host="b.ok.test")

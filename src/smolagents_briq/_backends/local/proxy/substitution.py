@@ -53,7 +53,8 @@ class Substitution:
             return text
 
         headers = [(b"Accept-Encoding", b"identity")]
-        for name, value in messages.decrypted_headers(request, self._destination):
+        given = messages.decrypted_headers(request, self._destination)
+        for name, value in messages.without(given, b"accept-encoding"):
             if basic := _BASIC.fullmatch(value):
                 credentials = _decode(basic[2])
                 if (filled := fill(credentials)) != credentials:
@@ -61,8 +62,7 @@ class Substitution:
                     swaps[token], value = basic[2], basic[1] + token
             elif name.lower() not in _URLS:
                 value = fill(value)
-            if name.lower() != b"accept-encoding":
-                headers.append((name, value))
+            headers.append((name, value))
         return h11.Request(method=request.method, target=request.target, headers=headers), Mask(swaps), used
 
 
