@@ -1,8 +1,10 @@
-"""Coverage-guided fuzzing of a snapshot's header: `nox -s fuzz`.
+"""Coverage-guided fuzzing of a snapshot's header and parts: `nox -s fuzz`.
 
-Each input must be refused, or be exactly what sealing its contents gives.
+Each input must be refused, or be what sealing its contents gives in version 1 or 2. Read as the contents, it must be
+refused or split with no byte left over.
 """
 
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -12,20 +14,25 @@ import smolagents  # noqa: F401 (before the instrumenting, which is only for our
 
 with atheris.instrument_imports(include=["smolagents_briq._wire.snapshot"]):
     from smolagents_briq._wire.parsing import Malformed
-    from smolagents_briq._wire.snapshot import seal, unseal
+    from smolagents_briq._wire.snapshot import HEADER, SIZES, seal, split, unseal
+
+SEEDS = [seal(b""), seal(b"contents"), SIZES.pack(19, 1, 2) + b'{"folders":[1,"a"]}vff']
 
 
 def open_snapshot(data):
-    try:
+    with contextlib.suppress(Malformed):
         contents = unseal(data)
-    except Malformed:
-        return
-    assert seal(contents) == data
+        magic, _, size, checksum = HEADER.unpack_from(seal(contents))
+        assert data in [HEADER.pack(magic, version, size, checksum) + contents for version in (1, 2)]
+    with contextlib.suppress(Malformed):
+        manifest, variables, files = split(data)
+        assert isinstance(manifest, dict)
+        assert data[SIZES.size + SIZES.unpack_from(data)[0] :] == bytes(variables) + bytes(files)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as corpus:
-        for number, contents in enumerate([b"", b"contents"]):
-            Path(corpus, str(number)).write_bytes(seal(contents))
+        for number, seed in enumerate(SEEDS):
+            Path(corpus, str(number)).write_bytes(seed)
         atheris.Setup([*sys.argv, "-timeout=10", "-malloc_limit_mb=200", corpus], open_snapshot)
         atheris.Fuzz()
