@@ -5,6 +5,7 @@ The host runs this on a local sandbox, where the code cannot reach it. Elsewhere
 
 from __future__ import annotations
 
+import os
 import random
 import threading
 import time
@@ -39,6 +40,7 @@ class Meter:
         self._counted_at = time.monotonic()
         self._awaited = 0.0  # time that we have counted, of processes that have ended, and that no parent shows yet
         self._unseen = 0.0  # how long those processes may have run on
+        self._overhead = 0.0  # what counting has cost since the last count, if we are among those counted
         self._weighed = 0  # the sum of resident sizes when the exact sum was last read
         self._weigh_at = 0.0
         self._waiters = 0  # the open `attending` blocks
@@ -49,8 +51,12 @@ class Meter:
 
     def run(self, until_seconds: float | None = None) -> None:
         """Count until `stop`, or that much CPU time: often while the sandbox is active, and seldom while idle."""
+        started = time.thread_time()
         while not self._stopped.is_set():
-            started = time.thread_time()
+            earlier, started = started, time.thread_time()
+            if self.root == os.getpid():
+                with self._lock:
+                    self._overhead += started - earlier
             self.is_active.clear()
             if self.count() or self._waiters:
                 self.is_active.set()
@@ -102,7 +108,8 @@ class Meter:
                     self.peak_bytes = max(self.peak_bytes, process.resident, processes.peak_bytes(pid))
             self.cpu_seconds += self._settle(list(ended.values()), max(inherited, 0), elapsed)
             if is_active:  # Otherwise only our own watches have run, and idling must not use up a cap.
-                self.cpu_seconds += max(own, 0)
+                self.cpu_seconds += max(own - self._overhead, 0)
+            self._overhead = 0.0
             return is_active or bool(ended)
 
     def _find_keepers(self) -> set[tuple[int, int]]:

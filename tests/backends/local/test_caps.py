@@ -17,7 +17,7 @@ from smolagents_briq import (
 from smolagents_briq._backends.local import disk
 from smolagents_briq._guest import processes
 from smolagents_briq._guest.metering import Meter
-from support.helpers import is_alive, require_isolation, run_as_nobody, wait_until
+from support.helpers import is_alive, require_isolation, run_as_nobody, run_script, wait_until
 from support.tools import Host
 
 BURN = """
@@ -92,6 +92,26 @@ def test_without_proc_the_meter_reads_ps(monkeypatch):
         meter.count()
     assert meter.family[child.pid].parent == os.getpid()
     assert meter.family[os.getpid()].cpu == pytest.approx(expected.family[os.getpid()].cpu, abs=2)
+
+
+def test_a_meter_inside_the_sandbox_leaves_out_its_own_work():
+    script = """
+        import os, time
+        from smolagents_briq._guest import metering
+
+        class Costly(metering.Meter):
+            def _weigh_family(self):
+                end = time.thread_time() + 0.1
+                while time.thread_time() < end: pass
+                totals.append(self.cpu_seconds)
+                if len(totals) == 11: self._stopped.set()
+
+        meter, totals = Costly(os.getpid()), []
+        with meter.attending():
+            meter.run()
+        print(totals[-1] - totals[0])
+    """
+    assert float(run_script(script)[0]) < 0.5  # of the second that it burned
 
 
 def test_the_supervisors_own_watching_uses_up_no_cpu_seconds():
