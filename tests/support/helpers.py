@@ -122,7 +122,10 @@ def is_forked(executor):
 
 def installer_variables():
     """This machine's way to its package index, which a sandbox gets only by name."""
-    return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_CERT_"))}
+    if os.path.isdir(variables.get("PIP_FIND_LINKS", "")):  # The code cannot read a folder of the host's.
+        del variables["PIP_FIND_LINKS"]
+    return variables
 
 
 def local_backend(**options):
